@@ -1,0 +1,520 @@
+// Each operation makes a node that remembers its inputs; the backward pass walks them in reverse.
+#include "gpt64.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct Row Row;
+typedef struct Node Node;
+
+// A (length, width) matrix, made from up to three others and a layer's tensors.
+struct Node {
+    int64_t width;
+    double *value, *grad;
+    Node* in[3];
+    Gpt64Tensor *weight, *bias;
+    const int32_t* ids;
+    void (*backward)(const Row* row, const Node* node);
+    Node* previous;
+};
+
+struct Row {
+    const Gpt64* gpt;
+    int64_t length;
+    int64_t* first_seen;  // token t attends to first_seen[t] .. t
+    int64_t block;        // whose tensors layer names refer to; negative is the model's own
+    Node* last;
+};
+
+static void* zeros(int64_t count, size_t size) {
+    void* memory = calloc(count + 1, size);
+    if (!memory) {
+        fprintf(stderr, "error: the float64 reference is out of memory; lower -t\n");
+        exit(1);
+    }
+    return memory;
+}
+
+static double dot(const double* a, const double* b, int64_t n) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < n; i++) {
+        sum += a[i] * b[i];
+    }
+    return sum;
+}
+
+static void add_scaled(double* y, double a, const double* x, int64_t n) {
+    for (int64_t i = 0; i < n; i++) {
+        y[i] += a * x[i];
+    }
+}
+
+static void softmax(double* x, int64_t n) {
+    double max = -INFINITY;
+    double sum = 0;
+    for (int64_t i = 0; i < n; i++) {
+        max = x[i] > max ? x[i] : max;
+    }
+    for (int64_t i = 0; i < n; i++) {
+        x[i] = exp(x[i] - max);
+        sum += x[i];
+    }
+    for (int64_t i = 0; i < n; i++) {
+        x[i] /= sum;
+    }
+}
+
+// ---------------------------------------------------------------------------------------------
+// Tensors
+
+static void full_name(char name[64], int64_t block, const char* layer, const char* part) {
+    if (block < 0) {
+        snprintf(name, 64, "%s.%s", layer, part);
+    } else {
+        snprintf(name, 64, "blocks.%d.%s.%s", (int)block, layer, part);
+    }
+}
+
+static void declare(Gpt64* gpt, int64_t block, const char* layer, const char* part, int64_t rows,
+                    int64_t cols) {
+    Gpt64Tensor* t = &gpt->tensors[gpt->count++];
+    *t = (Gpt64Tensor){.rows = rows, .cols = cols ? cols : 1, .matrix = cols > 0};
+    full_name(t->name, block, layer, part);
+    int64_t size = t->rows * t->cols;
+    t->master = zeros(5 * size, sizeof(double));
+    t->weight = t->master + size;
+    t->grad = t->weight + size;
+    t->m = t->grad + size;
+    t->v = t->m + size;
+}
+
+static void declare_layer(Gpt64* gpt, int64_t block, const char* layer, int64_t rows, int64_t cols) {
+    declare(gpt, block, layer, "weight", rows, cols);
+    if (!gpt->config.llama) {
+        declare(gpt, block, layer, "bias", rows, 0);
+    }
+}
+
+Gpt64 gpt64_create(Gpt64Config c) {
+    Gpt64 gpt = {c, zeros(18 * c.layers + 5, sizeof(Gpt64Tensor)), 0, 0};
+    declare(&gpt, -1, "tokens", "weight", c.vocab, c.channels);
+    if (c.positions) {
+        declare(&gpt, -1, "positions", "weight", c.positions, c.channels);
+    }
+    for (int64_t l = 0; l < c.layers; l++) {
+        declare_layer(&gpt, l, "attention_norm", c.channels, 0);
+        declare_layer(&gpt, l, "q", c.channels, c.channels);
+        declare_layer(&gpt, l, "k", c.channels * c.kv_heads / c.heads, c.channels);
+        declare_layer(&gpt, l, "v", c.channels * c.kv_heads / c.heads, c.channels);
+        declare_layer(&gpt, l, "attention_out", c.channels, c.channels);
+        declare_layer(&gpt, l, "mlp_norm", c.channels, 0);
+        if (c.llama) {
+            declare_layer(&gpt, l, "gate", c.hidden, c.channels);
+        }
+        declare_layer(&gpt, l, "up", c.hidden, c.channels);
+        declare_layer(&gpt, l, "down", c.channels, c.hidden);
+    }
+    declare_layer(&gpt, -1, "final_norm", c.channels, 0);
+    if (c.untied) {
+        declare(&gpt, -1, "head", "weight", c.vocab, c.channels);
+    }
+    return gpt;
+}
+
+void gpt64_free(Gpt64* gpt) {
+    for (int i = 0; i < gpt->count; i++) {
+        free(gpt->tensors[i].master);
+    }
+    free(gpt->tensors);
+}
+
+Gpt64Tensor* gpt64_find(const Gpt64* gpt, const char* name) {
+    for (int i = 0; i < gpt->count; i++) {
+        if (strcmp(gpt->tensors[i].name, name) == 0) {
+            return &gpt->tensors[i];
+        }
+    }
+    return NULL;
+}
+
+// ---------------------------------------------------------------------------------------------
+// Operations
+
+static Node* new_node(Row* row, const char* layer, int64_t width, Node init) {
+    Node* node = zeros(1, sizeof(Node));
+    *node = init;
+    if (layer) {
+        char name[64];
+        full_name(name, row->block, layer, "weight");
+        node->weight = gpt64_find(row->gpt, name);
+        full_name(name, row->block, layer, "bias");
+        node->bias = gpt64_find(row->gpt, name);
+    }
+    node->width = width ? width : node->weight->rows;
+    node->value = zeros(row->length * node->width, sizeof(double));
+    node->previous = row->last;
+    row->last = node;
+    return node;
+}
+
+static void lookup_backward(const Row* row, const Node* y) {
+    for (int64_t t = 0; t < row->length; t++) {
+        int64_t id = y->ids ? y->ids[t] : t;
+        add_scaled(y->weight->grad + id * y->width, 1, y->grad + t * y->width, y->width);
+    }
+}
+
+// Without ids, token t looks up row t.
+static Node* lookup(Row* row, const char* table, const int32_t* ids) {
+    int64_t C = row->gpt->config.channels;
+    Node* y = new_node(row, table, C, (Node){.ids = ids, .backward = lookup_backward});
+    for (int64_t t = 0; t < row->length; t++) {
+        add_scaled(y->value + t * C, 1, y->weight->weight + (ids ? ids[t] : t) * C, C);
+    }
+    return y;
+}
+
+static void add_backward(const Row* row, const Node* y) {
+    add_scaled(y->in[0]->grad, 1, y->grad, row->length * y->width);
+    add_scaled(y->in[1]->grad, 1, y->grad, row->length * y->width);
+}
+
+static Node* add(Row* row, Node* a, Node* b) {
+    Node* y = new_node(row, NULL, a->width, (Node){.in = {a, b}, .backward = add_backward});
+    for (int64_t i = 0; i < row->length * y->width; i++) {
+        y->value[i] = a->value[i] + b->value[i];
+    }
+    return y;
+}
+
+static void linear_backward(const Row* row, const Node* y) {
+    const Node* x = y->in[0];
+    const int64_t I = x->width;
+    const int64_t O = y->width;
+#pragma omp parallel for
+    for (int64_t t = 0; t < row->length; t++) {
+        for (int64_t o = 0; o < O; o++) {
+            add_scaled(x->grad + t * I, y->grad[t * O + o], y->weight->weight + o * I, I);
+        }
+    }
+#pragma omp parallel
+    for (int64_t t = 0; t < row->length; t++) {
+#pragma omp for schedule(static) nowait  // a static schedule gives a thread the same o every time
+        for (int64_t o = 0; o < O; o++) {
+            add_scaled(y->weight->grad + o * I, y->grad[t * O + o], x->value + t * I, I);
+            if (y->bias) {
+                y->bias->grad[o] += y->grad[t * O + o];
+            }
+        }
+    }
+}
+
+static Node* linear(Row* row, const char* layer, Node* x) {
+    Node* y = new_node(row, layer, 0, (Node){.in = {x}, .backward = linear_backward});
+#pragma omp parallel for
+    for (int64_t t = 0; t < row->length; t++) {
+        for (int64_t o = 0; o < y->width; o++) {
+            double sum = dot(x->value + t * x->width, y->weight->weight + o * x->width, x->width);
+            y->value[t * y->width + o] = sum + (y->bias ? y->bias->weight[o] : 0);
+        }
+    }
+    return y;
+}
+
+// Writes (x - mean) / deviation, and returns the deviation.
+static double standardize(double* z, const double* x, const Gpt64Config* c) {
+    const double n = (double)c->channels;
+    double mean = 0;
+    for (int64_t i = 0; i < c->channels && !c->llama; i++) {
+        mean += x[i] / n;
+    }
+    for (int64_t i = 0; i < c->channels; i++) {
+        z[i] = x[i] - mean;
+    }
+    double deviation = sqrt(dot(z, z, c->channels) / n + c->norm_eps);
+    for (int64_t i = 0; i < c->channels; i++) {
+        z[i] /= deviation;
+    }
+    return deviation;
+}
+
+static void norm_backward(const Row* row, const Node* y) {
+    const Gpt64Config* c = &row->gpt->config;
+    const int64_t C = c->channels;
+    double* z = zeros(2 * C, sizeof(double));
+    double* dz = z + C;
+    for (int64_t t = 0; t < row->length; t++) {
+        double deviation = standardize(z, y->in[0]->value + t * C, c);
+        double dz_sum = 0;
+        for (int64_t i = 0; i < C; i++) {
+            double dy = y->grad[t * C + i];
+            y->weight->grad[i] += dy * z[i];
+            if (y->bias) {
+                y->bias->grad[i] += dy;
+            }
+            dz[i] = dy * y->weight->weight[i];
+            dz_sum += c->llama ? 0 : dz[i];
+        }
+        double along = dot(dz, z, C);
+        for (int64_t i = 0; i < C; i++) {
+            y->in[0]->grad[t * C + i] += (dz[i] - (dz_sum + z[i] * along) / (double)C) / deviation;
+        }
+    }
+    free(z);
+}
+
+static Node* norm(Row* row, const char* layer, Node* x) {
+    Node* y = new_node(row, layer, 0, (Node){.in = {x}, .backward = norm_backward});
+    for (int64_t t = 0; t < row->length; t++) {
+        double* z = y->value + t * y->width;
+        standardize(z, x->value + t * y->width, &row->gpt->config);
+        for (int64_t i = 0; i < y->width; i++) {
+            z[i] = z[i] * y->weight->weight[i] + (y->bias ? y->bias->weight[i] : 0);
+        }
+    }
+    return y;
+}
+
+// y += x, with each pair (i, i + half a head) turned by sign x position x theta^(-2i / head size).
+static void add_turned(const Row* row, double* y, const double* x, int64_t width, double sign) {
+    const Gpt64Config* c = &row->gpt->config;
+    const int64_t size = c->channels / c->heads;
+#pragma omp parallel for
+    for (int64_t t = 0; t < row->length; t++) {
+        for (int64_t i = 0; i < size / 2; i++) {
+            double angle = sign * (double)t / pow(c->rope_theta, 2.0 * (double)i / (double)size);
+            for (int64_t a = t * width + i; a < (t + 1) * width; a += size) {
+                int64_t b = a + size / 2;
+                y[a] += x[a] * cos(angle) - x[b] * sin(angle);
+                y[b] += x[a] * sin(angle) + x[b] * cos(angle);
+            }
+        }
+    }
+}
+
+static void rotate_backward(const Row* row, const Node* y) {
+    add_turned(row, y->in[0]->grad, y->grad, y->width, -1);
+}
+
+static Node* rotate(Row* row, Node* x) {
+    Node* y = new_node(row, NULL, x->width, (Node){.in = {x}, .backward = rotate_backward});
+    add_turned(row, y->value, x->value, x->width, 1);
+    return y;
+}
+
+// Computes y->value, or with `backward` its inputs' gradients, one query's softmax at a time.
+static void attend(const Row* row, const Node* y, bool backward) {
+    const Gpt64Config* c = &row->gpt->config;
+    const Node* q = y->in[0];
+    const Node* k = y->in[1];
+    const Node* v = y->in[2];
+    const int64_t size = c->channels / c->heads;
+    const int64_t group = c->heads / c->kv_heads;
+    const double scale = 1 / sqrt((double)size);
+#pragma omp parallel for
+    for (int64_t kv_head = 0; kv_head < c->kv_heads; kv_head++) {
+        double* p = zeros(2 * row->length, sizeof(double));
+        double* dp = p + row->length;
+        for (int64_t i = 0; i < row->length * group; i++) {
+            const int64_t t = i / group;
+            const int64_t keys = t - row->first_seen[t] + 1;
+            const int64_t query = t * q->width + (kv_head * group + i % group) * size;
+            const int64_t key0 = row->first_seen[t] * k->width + kv_head * size;
+            for (int64_t j = 0; j < keys; j++) {
+                p[j] = scale * dot(q->value + query, k->value + key0 + j * k->width, size);
+            }
+            softmax(p, keys);
+            for (int64_t j = 0, key = key0; j < keys; j++, key += k->width) {
+                if (backward) {
+                    dp[j] = dot(y->grad + query, v->value + key, size);
+                    add_scaled(v->grad + key, p[j], y->grad + query, size);
+                } else {
+                    add_scaled(y->value + query, p[j], v->value + key, size);
+                }
+            }
+            const double expected = dot(p, dp, keys);
+            for (int64_t j = 0, key = key0; backward && j < keys; j++, key += k->width) {
+                double dscore = scale * p[j] * (dp[j] - expected);
+                add_scaled(q->grad + query, dscore, k->value + key, size);
+                add_scaled(k->grad + key, dscore, q->value + query, size);
+            }
+        }
+        free(p);
+    }
+}
+
+static void attention_backward(const Row* row, const Node* y) {
+    attend(row, y, true);
+}
+
+static Node* attention(Row* row, Node* q, Node* k, Node* v) {
+    Node* y = new_node(row, NULL, q->width, (Node){.in = {q, k, v}, .backward = attention_backward});
+    attend(row, y, false);
+    return y;
+}
+
+static double gelu_tanh(double x) {
+    return tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+}
+
+static void gelu_backward(const Row* row, const Node* y) {
+#pragma omp parallel for
+    for (int64_t i = 0; i < row->length * y->width; i++) {
+        double x = y->in[0]->value[i];
+        double th = gelu_tanh(x);
+        double inner_slope = sqrt(2 / M_PI) * (1 + 3 * 0.044715 * x * x);
+        y->in[0]->grad[i] += y->grad[i] * 0.5 * (1 + th + x * (1 - th * th) * inner_slope);
+    }
+}
+
+static Node* gelu(Row* row, Node* x) {
+    Node* y = new_node(row, NULL, x->width, (Node){.in = {x}, .backward = gelu_backward});
+#pragma omp parallel for
+    for (int64_t i = 0; i < row->length * y->width; i++) {
+        y->value[i] = 0.5 * x->value[i] * (1 + gelu_tanh(x->value[i]));
+    }
+    return y;
+}
+
+static void swiglu_backward(const Row* row, const Node* y) {
+    for (int64_t i = 0; i < row->length * y->width; i++) {
+        double g = y->in[0]->value[i];
+        double e = exp(-g);
+        y->in[0]->grad[i] += y->grad[i] * y->in[1]->value[i] * (1 + e + g * e) / pow(1 + e, 2);
+        y->in[1]->grad[i] += y->grad[i] * g / (1 + e);
+    }
+}
+
+static Node* swiglu(Row* row, Node* gate, Node* up) {
+    Node* y = new_node(row, NULL, up->width, (Node){.in = {gate, up}, .backward = swiglu_backward});
+    for (int64_t i = 0; i < row->length * y->width; i++) {
+        y->value[i] = gate->value[i] / (1 + exp(-gate->value[i])) * up->value[i];
+    }
+    return y;
+}
+
+// ---------------------------------------------------------------------------------------------
+// The model
+
+static Node* logits_of(Row* row, const int32_t* tokens) {
+    const Gpt64Config* c = &row->gpt->config;
+    row->block = -1;
+    Node* x = lookup(row, "tokens", tokens);
+    if (c->positions) {
+        x = add(row, x, lookup(row, "positions", NULL));
+    }
+    for (row->block = 0; row->block < c->layers; row->block++) {
+        Node* h = norm(row, "attention_norm", x);
+        Node* q = linear(row, "q", h);
+        Node* k = linear(row, "k", h);
+        Node* v = linear(row, "v", h);
+        if (!c->positions) {
+            q = rotate(row, q);
+            k = rotate(row, k);
+        }
+        x = add(row, x, linear(row, "attention_out", attention(row, q, k, v)));
+
+        h = norm(row, "mlp_norm", x);
+        Node* up = linear(row, "up", h);
+        h = c->llama ? swiglu(row, linear(row, "gate", h), up) : gelu(row, up);
+        x = add(row, x, linear(row, "down", h));
+    }
+    row->block = -1;
+    return linear(row, c->untied ? "head" : "tokens", norm(row, "final_norm", x));
+}
+
+double gpt64_add_row(Gpt64* gpt, const int32_t* tokens, int64_t length, double scale) {
+    const Gpt64Config* c = &gpt->config;
+    Row row = {gpt, length, zeros(length, sizeof(int64_t)), -1, NULL};
+    for (int64_t t = 0; t < length; t++) {
+        int64_t first = t;
+        while (first > 0 && tokens[first] != c->eot && t - first + 1 != c->window) {
+            first--;
+        }
+        row.first_seen[t] = first;
+    }
+
+    Node* logits = logits_of(&row, tokens);
+    logits->grad = zeros(length * c->vocab, sizeof(double));
+    double loss = 0;
+    for (int64_t t = 0; t < length; t++) {
+        double* p = logits->value + t * c->vocab;
+        softmax(p, c->vocab);
+        loss -= scale * log(p[tokens[t + 1]]);
+        p[tokens[t + 1]] -= 1;
+        add_scaled(logits->grad + t * c->vocab, scale, p, c->vocab);
+    }
+
+    for (Node *node = row.last, *previous; node; node = previous) {
+        for (int i = 0; i < 3; i++) {
+            if (node->in[i] && !node->in[i]->grad) {
+                node->in[i]->grad = zeros(length * node->in[i]->width, sizeof(double));
+            }
+        }
+        node->backward(&row, node);
+        previous = node->previous;
+        free(node->value);
+        free(node->grad);
+        free(node);
+    }
+    free(row.first_seen);
+    return loss;
+}
+
+// To 8 significant bits, ties to even.
+static double round_to_bf16(double x) {
+    int exponent;
+    double fraction = frexp(x, &exponent);
+    return ldexp(nearbyint(fraction * 256), exponent - 8);
+}
+
+void gpt64_begin_step(Gpt64* gpt) {
+    for (Gpt64Tensor* t = gpt->tensors; t < gpt->tensors + gpt->count; t++) {
+        for (int64_t i = 0; i < t->rows * t->cols; i++) {
+            t->weight[i] = gpt->config.bf16_weights ? round_to_bf16(t->master[i]) : t->master[i];
+            t->grad[i] = 0;
+        }
+    }
+}
+
+double gpt64_grad_norm(const Gpt64* gpt) {
+    double squares = 0;
+    for (const Gpt64Tensor* t = gpt->tensors; t < gpt->tensors + gpt->count; t++) {
+        squares += dot(t->grad, t->grad, t->rows * t->cols);
+    }
+    return sqrt(squares);
+}
+
+void gpt64_update(Gpt64* gpt, Gpt64Optimizer o) {
+    const double shrink = o.clip > 0 ? fmin(1, o.clip / gpt64_grad_norm(gpt)) : 1;
+    gpt->steps++;
+    const double m_bias = 1 - pow(o.beta1, (double)gpt->steps);
+    const double v_bias = 1 - pow(o.beta2, (double)gpt->steps);
+    for (Gpt64Tensor* t = gpt->tensors; t < gpt->tensors + gpt->count; t++) {
+        for (int64_t i = 0; i < t->rows * t->cols; i++) {
+            double g = shrink * t->grad[i];
+            t->m[i] = o.beta1 * t->m[i] + (1 - o.beta1) * g;
+            t->v[i] = o.beta2 * t->v[i] + (1 - o.beta2) * g * g;
+            t->master[i] *= t->matrix ? 1 - o.lr * o.weight_decay : 1;
+            t->master[i] -= o.lr * (t->m[i] / m_bias) / (sqrt(t->v[i] / v_bias) + 1e-8);
+        }
+    }
+}
+
+static double matrix_weights(const Gpt64Config* c) {
+    int64_t widths = 4 * c->channels + (c->llama ? 3 : 2) * c->hidden;
+    return (double)c->channels * (double)(c->layers * widths + c->vocab);
+}
+
+double gpt64_flops(const Gpt64Config* c, int64_t length) {
+    double keys = c->window && c->window < length / 2 ? (double)c->window : (double)length / 2;
+    return (double)length * (6 * matrix_weights(c) + 14 * keys * (double)(c->layers * c->channels));
+}
+
+double gpt64_bytes(const Gpt64Config* c, int64_t length) {
+    int64_t a_token = c->layers * (12 * c->channels + (c->llama ? 3 : 2) * c->hidden) + 2 * c->vocab;
+    return 8 * (5 * matrix_weights(c) + (double)length * (double)a_token);
+}

@@ -1,0 +1,56 @@
+// The GPT once more, in float64 and as plainly as it goes: the judge of test_gpt_cp.
+//
+// It includes nothing from llmc/ and shares no arithmetic with it. It has no tiles, ranks, key
+// ranges or log-sum-exp, and finds its own targets, positions and masks from the raw tokens.
+// dev/tests/finite_differences.c checks its gradients in turn.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    bool llama;  // RMSNorm, SwiGLU and no biases
+    bool untied;
+    int64_t layers, channels, heads, kv_heads, hidden, vocab;
+    int64_t positions;  // rows of a learned table; 0 is RoPE
+    double norm_eps, rope_theta;
+    int64_t window;     // 0 is none
+    int64_t eot;        // starts a document; negative is none
+    bool bf16_weights;  // compute with the master weights rounded to bf16
+} Gpt64Config;
+
+typedef struct {
+    char name[64];
+    int64_t rows, cols;
+    bool matrix;
+    double *master, *weight, *grad, *m, *v;
+} Gpt64Tensor;
+
+typedef struct {
+    Gpt64Config config;
+    Gpt64Tensor* tensors;
+    int count;
+    int64_t steps;
+} Gpt64;
+
+typedef struct {
+    double lr, beta1, beta2, weight_decay, clip;
+} Gpt64Optimizer;
+
+// The caller then fills in each tensor's `master`.
+Gpt64 gpt64_create(Gpt64Config config);
+void gpt64_free(Gpt64* gpt);
+Gpt64Tensor* gpt64_find(const Gpt64* gpt, const char* name);  // or NULL
+
+// Takes the weights from the masters, and clears the gradients.
+void gpt64_begin_step(Gpt64* gpt);
+
+// Takes length + 1 tokens. Returns `scale` times the row's summed loss, and adds its gradient.
+double gpt64_add_row(Gpt64* gpt, const int32_t* tokens, int64_t length, double scale);
+
+double gpt64_grad_norm(const Gpt64* gpt);
+void gpt64_update(Gpt64* gpt, Gpt64Optimizer optimizer);
+
+// Roughly what one row costs, with a window but no documents.
+double gpt64_flops(const Gpt64Config* config, int64_t length);
+double gpt64_bytes(const Gpt64Config* config, int64_t length);

@@ -1,0 +1,141 @@
+// Context parallelism: attention over a sequence whose tokens are spread over ranks.
+//
+// Every other layer works a token at a time, so only attention has to know. The CP degree is
+// ring x Ulysses:
+//
+//   micro-batch --layout--> a ring member's tokens --cut in pieces--> a Ulysses rank's tokens
+//
+//   cp/layout.c    which tokens a ring member holds, and which keys each query may see
+//   cp/ring.c      KV blocks travel round the ring
+//   cp/megatron.c  KV blocks are all-gathered instead
+//   cp/ulysses.c   an all-to-all trades tokens for heads, around either of those
+//   cp/cp.c        the buffers, and the choice among the three
+#pragma once
+
+#include "arena.h"
+#include "backend.h"
+#include "comm.h"
+
+#define MAX_HEADS 1024
+
+// ---------------------------------------------------------------------------------------------
+// Layouts and masks. A token's index is row * padded_length + position.
+
+typedef enum { LAYOUT_CONTIGUOUS, LAYOUT_ZIGZAG, LAYOUT_STRIPED } LayoutKind;
+
+typedef struct {
+    LayoutKind kind;
+    int members;
+    int64_t rows, length, padded_length;
+    int64_t tokens;  // of one member
+} Layout;
+
+typedef struct {
+    int64_t window;  // a query sees itself and window - 1 tokens before it; 0 is no limit
+    int32_t eot;     // the token that starts a document; negative is none
+} Mask;
+
+// Pads the rows so that each member's tokens can be cut into `pieces` equal parts.
+Layout layout_make(LayoutKind kind, int members, int pieces, int64_t rows, int64_t length);
+
+// The index of a member's i-th token. It grows with i, in every layout.
+int64_t layout_token(const Layout* layout, int member, int64_t i);
+
+// For each token of the micro-batch, the index of the earliest token that it sees.
+void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int32_t* inputs,
+                   const int32_t* targets);
+
+// The KeyRanges of one member's queries against another's keys, on the host.
+void layout_key_ranges(int32_t* first, int32_t* end, const Layout* layout, int query_member,
+                       int key_member, const int32_t* earliest);
+
+// ---------------------------------------------------------------------------------------------
+// What the model calls
+
+typedef struct {
+    floatX* q;   // (tokens, heads, head_size)
+    floatX* kv;  // K and then V, each (tokens, kv_heads, head_size): one block to send
+} Qkv;
+
+// One layer's attention inputs, which its backward pass needs again.
+typedef struct {
+    Qkv local;  // this rank's tokens, all heads: the model writes here
+    Qkv held;   // the ring member's tokens, this rank's heads. Without Ulysses it is `local`
+    float* lse;
+} CpLayer;
+
+typedef struct {
+    Group *ring, *ulysses;
+    bool all_gather;  // the ring's blocks come by megatron.c rather than ring.c
+    Layout layout;
+    int heads, kv_heads;  // of this TP rank, before Ulysses
+    int64_t tokens;       // of this rank
+
+    AttentionShape shape;       // of `held` against one block
+    int64_t q_count, kv_count;  // elements of held.q and held.kv
+    int32_t* ranges;            // (ring, 2, shape.tokens): KeyRanges against each member's block
+    int64_t pairs;              // of query and key that those ranges let through
+
+    // Shaped like `held`. Partial results add up in fp32, or the error would grow with the ring.
+    float *out, *block_out, *block_lse;
+    float *dq, *dkv;
+    float* delta;  // (tokens, heads)
+
+    struct {
+        floatX* kv[2];
+        float *dkv[2], *dkv_in;
+    } passing;  // ring.c
+    struct {
+        floatX* kv;
+        float* dkv;
+    } gathered;  // megatron.c
+    struct {
+        Qkv local;
+        char* packed;
+        floatX* held_x;  // on its way through the all-to-all: out, dout or dq
+        float *held_delta, *local_dkv;
+    } exchange;  // ulysses.c
+} ContextParallel;
+
+// Fills in the rest of a ContextParallel whose fields up to kv_heads are set.
+void cp_place(ContextParallel* cp, Arena* arena, int head_size);
+CpLayer cp_place_layer(const ContextParallel* cp, Arena* arena);
+
+// The index of this rank's i-th token.
+int64_t cp_token(const ContextParallel* cp, int64_t i);
+
+// Takes a whole micro-batch on the host. Uploads this rank's tokens of it, and the key ranges.
+void cp_load_batch(ContextParallel* cp, int32_t* inputs, int32_t* targets,
+                   const int32_t* host_inputs, const int32_t* host_targets, Mask mask);
+
+// Attention from layer->local. out, dout and dqkv hold this rank's tokens and all its heads.
+void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer);
+void cp_attention_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const floatX* out,
+                           const CpLayer* layer);
+
+// ---------------------------------------------------------------------------------------------
+// Between the files of cp/
+
+// Attention of layer->held over the whole ring: forward into cp->out and layer->lse, and backward
+// added to cp->dq and cp->dkv.
+typedef void RingForward(ContextParallel* cp, const CpLayer* layer);
+typedef void RingBackward(ContextParallel* cp, const floatX* dout, const float* delta,
+                          const CpLayer* layer);
+
+RingForward ring_forward, megatron_forward;
+RingBackward ring_backward, megatron_backward;
+void ring_place(ContextParallel* cp, Arena* arena);
+void megatron_place(ContextParallel* cp, Arena* arena);
+
+AttentionShape ulysses_shape(const ContextParallel* cp, int head_size);
+void ulysses_place(ContextParallel* cp, Arena* arena);
+void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner);
+void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const CpLayer* layer,
+                      RingBackward* inner);
+
+// This rank's queries against the keys of ring member `owner`.
+static inline KeyRanges cp_ranges(const ContextParallel* cp, int owner) {
+    const int32_t* first = cp->ranges + 2 * cp->shape.tokens * owner;
+    KeyRanges ranges = {first, first + cp->shape.tokens};
+    return ranges;
+}

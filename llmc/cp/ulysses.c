@@ -1,0 +1,144 @@
+// DeepSpeed-Ulysses. Heads do not interact, so an all-to-all trades tokens for heads, and each
+// rank computes ordinary attention on the whole sequence for a few of them.
+//
+//              local: my tokens, all heads            held: all tokens, my heads
+//                 heads 0-1   heads 2-3                  heads 0-1   heads 2-3
+//   tokens 0-3  [  rank 0   |  rank 0  ]   scatter -->  [  rank 0  |  rank 1  ]
+//   tokens 4-7  [  rank 1   |  rank 1  ]   <-- gather   [  rank 0  |  rank 1  ]
+//
+// "All tokens" are those of one ring member, and the attention inside may itself be a ring.
+// Query heads are dealt out as evenly as they go. A KV head goes to every rank that holds one of
+// its query heads, so it may go to several, whose gradients for it then add up.
+#include "llmc/cp.h"
+
+// The heads [first, first + count) that a rank holds.
+typedef struct {
+    int first, count;
+} Heads;
+
+// `total` is cp->heads for the query heads, and cp->kv_heads for the KV heads that they read.
+static Heads heads_of(const ContextParallel* cp, int rank, int total) {
+    int group = cp->heads / total;
+    int first_query = rank * cp->heads / cp->ulysses->size;
+    int last_query = (rank + 1) * cp->heads / cp->ulysses->size - 1;
+    return (Heads){first_query / group, last_query / group + 1 - first_query / group};
+}
+
+AttentionShape ulysses_shape(const ContextParallel* cp, int head_size) {
+    Heads q = heads_of(cp, cp->ulysses->rank, cp->heads);
+    Heads kv = heads_of(cp, cp->ulysses->rank, cp->kv_heads);
+    int group = cp->heads / cp->kv_heads;
+    return (AttentionShape){cp->layout.tokens, q.count, kv.count, head_size, group, q.first % group};
+}
+
+void ulysses_place(ContextParallel* cp, Arena* arena) {
+    int64_t head = cp->tokens * cp->shape.head_size;  // elements of one head of this rank's tokens
+    int64_t kv_copies = 0;
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        kv_copies += heads_of(cp, rank, cp->kv_heads).count;
+    }
+    int64_t head_bytes = max64(cp->heads * (int64_t)sizeof(floatX), kv_copies * 4);
+    cp->exchange.packed = TAKE(arena, char, head * head_bytes);
+    cp->exchange.local.q = TAKE(arena, floatX, head * cp->heads);
+    cp->exchange.local.kv = TAKE(arena, floatX, 2 * head * cp->kv_heads);
+    cp->exchange.local_dkv = TAKE(arena, float, 2 * head * cp->kv_heads);
+    cp->exchange.held_x = TAKE(arena, floatX, cp->q_count);
+    cp->exchange.held_delta = TAKE(arena, float, cp->shape.tokens * cp->shape.heads);
+}
+
+// What one all-to-all moves: `total` heads a token, of `bytes` each. Towards each rank, the local
+// side has our tokens of that rank's heads, and the held side has that rank's tokens of our heads.
+typedef struct {
+    int total;
+    int64_t bytes;
+    int64_t local_bytes[MAX_HEADS], held_bytes[MAX_HEADS];
+} Exchange;
+
+static void plan_exchange(Exchange* e, const ContextParallel* cp, int total, int64_t bytes) {
+    e->total = total;
+    e->bytes = bytes;
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        e->local_bytes[rank] = cp->tokens * heads_of(cp, rank, total).count * bytes;
+        e->held_bytes[rank] = cp->tokens * heads_of(cp, cp->ulysses->rank, total).count * bytes;
+    }
+}
+
+// local -> held. The ranks hold consecutive tokens, so the pieces arrive already in order.
+static void scatter(ContextParallel* cp, void* held, const void* local, const Exchange* e) {
+    char* piece = cp->exchange.packed;
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        Heads heads = heads_of(cp, rank, e->total);
+        const char* columns = (const char*)local + heads.first * e->bytes;
+        int64_t width = heads.count * e->bytes;
+        copy_rows(piece, width, columns, e->total * e->bytes, width, cp->tokens);
+        piece += e->local_bytes[rank];
+    }
+    comm_all_to_all(cp->ulysses, held, e->held_bytes, cp->exchange.packed, e->local_bytes);
+    comm_wait();
+}
+
+// held -> local. With `add`, the data are floats, and are added to `local`.
+static void gather(ContextParallel* cp, void* local, const void* held, const Exchange* e, bool add) {
+    comm_all_to_all(cp->ulysses, cp->exchange.packed, e->local_bytes, held, e->held_bytes);
+    comm_wait();
+    const char* piece = cp->exchange.packed;
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        Heads heads = heads_of(cp, rank, e->total);
+        char* columns = (char*)local + heads.first * e->bytes;
+        int64_t width = heads.count * e->bytes;
+        int64_t pitch = e->total * e->bytes;
+        if (add) {
+            add_rows((float*)columns, pitch / 4, (const float*)piece, width / 4, width / 4,
+                     cp->tokens);
+        } else {
+            copy_rows(columns, pitch, piece, width, width, cp->tokens);
+        }
+        piece += e->local_bytes[rank];
+    }
+}
+
+void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner) {
+    const int64_t head_size = cp->shape.head_size;
+    const int64_t local_v = cp->tokens * cp->kv_heads * head_size;  // where V starts in kv
+    const int64_t held_v = cp->kv_count / 2;
+    Exchange q;
+    Exchange kv;
+    plan_exchange(&q, cp, cp->heads, head_size * (int64_t)sizeof(floatX));
+    plan_exchange(&kv, cp, cp->kv_heads, head_size * (int64_t)sizeof(floatX));
+
+    scatter(cp, layer->held.q, layer->local.q, &q);
+    scatter(cp, layer->held.kv, layer->local.kv, &kv);
+    scatter(cp, layer->held.kv + held_v, layer->local.kv + local_v, &kv);
+
+    inner(cp, layer);
+
+    cast_to_x(cp->exchange.held_x, cp->out, cp->q_count);
+    gather(cp, out, cp->exchange.held_x, &q, false);
+}
+
+// The same in reverse. Sending delta, a float a head, saves keeping a second copy of the output.
+void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const CpLayer* layer,
+                      RingBackward* inner) {
+    const int64_t head_size = cp->shape.head_size;
+    const int64_t local_v = cp->tokens * cp->kv_heads * head_size;
+    const int64_t held_v = cp->kv_count / 2;
+    Exchange q;
+    Exchange delta;
+    Exchange dkv;
+    plan_exchange(&q, cp, cp->heads, head_size * (int64_t)sizeof(floatX));
+    plan_exchange(&delta, cp, cp->heads, sizeof(float));
+    plan_exchange(&dkv, cp, cp->kv_heads, head_size * (int64_t)sizeof(float));
+
+    scatter(cp, cp->exchange.held_x, dout, &q);
+    scatter(cp, cp->exchange.held_delta, cp->delta, &delta);
+
+    inner(cp, cp->exchange.held_x, cp->exchange.held_delta, layer);
+
+    cast_to_x(cp->exchange.held_x, cp->dq, cp->q_count);
+    gather(cp, dqkv.q, cp->exchange.held_x, &q, false);
+    float* sum = cp->exchange.local_dkv;
+    device_fill(sum, 0, 2 * local_v * (int64_t)sizeof(float));
+    gather(cp, sum, cp->dkv, &dkv, true);
+    gather(cp, sum + local_v, cp->dkv + held_v, &dkv, true);
+    cast_to_x(dqkv.kv, sum, 2 * local_v);
+}

@@ -1,0 +1,121 @@
+// The CPU as a device: start-up, memory and copies. Every operation is done when it returns.
+#include <omp.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "cpu.h"
+#include "llmc/job.h"
+
+enum { ALIGNMENT = 256 };
+
+static struct {
+    char description[256];
+    char* scratch;  // THREAD_SCRATCH_BYTES for each thread
+    int64_t bytes, peak;
+    int64_t unreported_flops;
+    void (*on_progress)(double flops);
+} cpu;
+
+void backend_start(int threads, void (*on_progress)(double flops)) {
+    threads = threads_start(threads);
+    cpu.on_progress = on_progress;
+    cpu.scratch = device_alloc((int64_t)threads * THREAD_SCRATCH_BYTES);
+    snprintf(cpu.description, sizeof cpu.description, "CPU, %s, %d thread%s a rank, %s, %s",
+             PRECISION_NAME, threads, threads == 1 ? "" : "s", attention_describe(), onednn_start());
+}
+
+void backend_finish(void) {
+    onednn_finish();
+    device_free(cpu.scratch);
+}
+
+const char* backend_describe(void) {
+    return cpu.description;
+}
+
+void* thread_scratch(void) {
+    return cpu.scratch + (int64_t)omp_get_thread_num() * THREAD_SCRATCH_BYTES;
+}
+
+void heartbeat(double flops) {
+    if (flops > 0) {
+        __atomic_fetch_add(&cpu.unreported_flops, (int64_t)flops, __ATOMIC_RELAXED);
+    }
+    if (omp_get_thread_num() == 0) {
+        comm_poll();
+        if (flops > 0 && cpu.on_progress) {
+            cpu.on_progress((double)__atomic_exchange_n(&cpu.unreported_flops, 0, __ATOMIC_RELAXED));
+        }
+    }
+}
+
+int64_t device_bytes_available(void) {
+    return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / job_local_size();
+}
+
+int64_t device_bytes_peak(void) {
+    return cpu.peak;
+}
+
+// An allocation keeps its size in the ALIGNMENT bytes before it.
+void* device_alloc(int64_t bytes) {
+    int64_t* header = aligned_alloc(ALIGNMENT, ALIGNMENT + round_up(bytes, ALIGNMENT));
+    if (!header) {
+        fail("out of memory: could not allocate %" PRId64 " MiB; lower -b or -t", bytes >> 20);
+    }
+    *header = bytes;
+    cpu.bytes += bytes;
+    cpu.peak = max64(cpu.peak, cpu.bytes);
+    return (char*)header + ALIGNMENT;
+}
+
+void device_free(void* memory) {
+    int64_t* header = (int64_t*)((char*)memory - ALIGNMENT);
+    cpu.bytes -= *header;
+    free(header);
+}
+
+void device_upload(void* dst, const void* host, int64_t bytes) {
+    memcpy(dst, host, bytes);
+}
+
+void device_download(void* host, const void* src, int64_t bytes) {
+    memcpy(host, src, bytes);
+}
+
+void device_fill(void* dst, int byte, int64_t bytes) {
+    enum { PIECE = 1 << 20 };
+#pragma omp parallel for if (bytes > PIECE)
+    for (int64_t at = 0; at < bytes; at += PIECE) {
+        memset((char*)dst + at, byte, min64(PIECE, bytes - at));
+    }
+}
+
+void device_copy(void* dst, const void* src, int64_t bytes) {
+    memcpy(dst, src, bytes);
+}
+
+void copy_rows(void* dst, int64_t dst_pitch, const void* src, int64_t src_pitch, int64_t width,
+               int64_t rows) {
+#pragma omp parallel for
+    for (int64_t r = 0; r < rows; r++) {
+        memcpy((char*)dst + r * dst_pitch, (const char*)src + r * src_pitch, width);
+    }
+}
+
+void add_rows(float* dst, int64_t dst_pitch, const float* src, int64_t src_pitch, int64_t width,
+              int64_t rows) {
+#pragma omp parallel for
+    for (int64_t r = 0; r < rows; r++) {
+        for (int64_t c = 0; c < width; c++) {
+            dst[r * dst_pitch + c] += src[r * src_pitch + c];
+        }
+    }
+}
+
+void cast_to_x(floatX* dst, const float* src, int64_t count) {
+#pragma omp parallel for
+    for (int64_t i = 0; i < count; i++) {
+        dst[i] = float_to_x(src[i]);
+    }
+}

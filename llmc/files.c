@@ -1,0 +1,156 @@
+#include "files.h"
+
+#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "job.h"
+
+char* text_vformat(const char* format, va_list args) {
+    char* text;
+    if (vasprintf(&text, format, args) < 0) {
+        fail("out of host memory");
+    }
+    return text;
+}
+
+char* text_format(const char* format, ...) {
+    va_list args;
+    va_start(args, format);
+    char* text = text_vformat(format, args);
+    va_end(args);
+    return text;
+}
+
+ShortText text_exact(double value) {
+    ShortText s;
+    for (int digits = 15; digits <= 17; digits++) {
+        snprintf(s.text, sizeof s.text, "%.*g", digits, value);
+        if (strtod(s.text, NULL) == value) {
+            break;
+        }
+    }
+    return s;
+}
+
+static ShortText with_unit(double value, double step, const char* const* units) {
+    for (; value >= 999.5 && units[1]; units++) {
+        value /= step;
+    }
+    ShortText s;
+    snprintf(s.text, sizeof s.text, "%.3g%s", value, *units);
+    return s;
+}
+
+ShortText text_count(double count) {
+    return with_unit(count, 1000, (const char*[]){"", "k", "M", "G", "T", "P", NULL});
+}
+
+ShortText text_bytes(double bytes) {
+    return with_unit(bytes, 1024, (const char*[]){" B", " KiB", " MiB", " GiB", " TiB", NULL});
+}
+
+ShortText text_duration(double seconds) {
+    ShortText s;
+    int64_t whole = (int64_t)(seconds + 0.5);
+    if (whole < 3600) {
+        snprintf(s.text, sizeof s.text, "%dm%02ds", (int)(whole / 60), (int)(whole % 60));
+    } else {
+        snprintf(s.text, sizeof s.text, "%" PRId64 "h%02dm", whole / 3600, (int)(whole / 60 % 60));
+    }
+    return s;
+}
+
+FILE* file_open(const char* path, int64_t* size) {
+    struct stat info;
+    if (stat(path, &info) != 0) {
+        fail("cannot open %s: %s", path, strerror(errno));
+    }
+    if (S_ISDIR(info.st_mode)) {
+        fail("%s is a folder; name a file in it", path);
+    }
+    if (!S_ISREG(info.st_mode)) {
+        fail("%s is a pipe or a device; save its contents to a file, and name that", path);
+    }
+    if (info.st_size == 0) {
+        fail("%s is empty; if it was downloaded or copied, do that again", path);
+    }
+    FILE* file = fopen(path, "rb");
+    if (!file) {
+        fail("cannot open %s: %s", path, strerror(errno));
+    }
+    *size = info.st_size;
+    return file;
+}
+
+void file_read_at(FILE* file, const char* path, void* data, int64_t offset, int64_t bytes) {
+    if (fseeko(file, offset, SEEK_SET) != 0 || (int64_t)fread(data, 1, bytes, file) != bytes) {
+        fail("cannot read %" PRId64 " bytes at offset %" PRId64 " of %s: %s", bytes, offset, path,
+             feof(file) ? "the file ends before that" : strerror(errno));
+    }
+}
+
+const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_binary) {
+#define MAGIC(text) text, sizeof(text) - 1
+    static const struct {
+        const char* magic;
+        int64_t length;
+        const char* kind;
+    } kinds[] = {
+        {MAGIC("version https://git-lfs"), "a Git LFS pointer; fetch the file with `git lfs pull`"},
+        {MAGIC("\x1f\x8b\x08"), "compressed with gzip; unpack it with gunzip"},
+        {MAGIC("\x28\xb5\x2f\xfd"), "compressed with zstd; unpack it with unzstd"},
+        {MAGIC("\xfd\x37zXZ"), "compressed with xz; unpack it with unxz"},
+        {MAGIC("PK\x03\x04"), "a zip archive (as are .docx, .epub and .pt); extract its contents"},
+        {MAGIC("PAR1\x15"), "a Parquet table; write its text column to a text file"},
+        {MAGIC("%PDF-"), "a PDF; extract its text with pdftotext"},
+        {MAGIC("\x93NUMPY"), "a NumPy array; save it with .astype('uint16').tofile('NAME.bin')"},
+    };
+#undef MAGIC
+    for (int i = 0; i < COUNT(kinds); i++) {
+        if (bytes >= kinds[i].length && memcmp(start, kinds[i].magic, kinds[i].length) == 0) {
+            return kinds[i].kind;
+        }
+    }
+    // Binary data of any length has control characters in it.
+    const unsigned char* s = start;
+    bool text = where_binary && bytes >= 8;
+    for (int64_t i = 0; text && i < bytes; i++) {
+        text = s[i] >= ' ' || s[i] == '\n' || s[i] == '\r' || s[i] == '\t';
+    }
+    if (text) {
+        return s[0] == '<' || memmem(s, bytes, "<html", 5)
+                   ? "a web page, as a failed download leaves; download the file again"
+                   : "text; to train on text, give it to -i under a name that is not *.bin";
+    }
+    return NULL;
+}
+
+NewFile file_create(const char* path) {
+    struct stat info;
+    if (stat(path, &info) == 0 && !S_ISREG(info.st_mode)) {
+        fail("cannot write %s: it is a folder or a device; name a file", path);
+    }
+    NewFile new_file = {NULL, path, text_format("%s.partial", path)};
+    new_file.file = fopen(new_file.temporary, "wb");
+    if (!new_file.file) {
+        fail("cannot write %s: %s", path, strerror(errno));
+    }
+    return new_file;
+}
+
+void file_commit(NewFile* f) {
+    if (fflush(f->file) != 0 || ferror(f->file) || fsync(fileno(f->file)) != 0 ||
+        fclose(f->file) != 0 || rename(f->temporary, f->path) != 0) {
+        int cause = errno;
+        unlink(f->temporary);
+        fail("cannot write %s: %s", f->path, strerror(cause));
+    }
+    free(f->temporary);
+}
+
+void file_discard(NewFile* f) {
+    fclose(f->file);
+    unlink(f->temporary);
+    free(f->temporary);
+}

@@ -1,0 +1,40 @@
+// Files and strings, with errors that name the file and the cause.
+#pragma once
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base.h"
+
+// A new string, which the caller frees.
+char* text_format(const char* format, ...) PRINTF_LIKE(1);
+char* text_vformat(const char* format, va_list args);
+
+// Short enough to return by value, and so to use inside a call: say("%s", text_bytes(n).text).
+typedef struct {
+    char text[32];
+} ShortText;
+
+ShortText text_exact(double value);  // the fewest digits that read back as the same double
+ShortText text_count(double count);  // 1.23M
+ShortText text_bytes(double bytes);  // 1.23 GiB
+ShortText text_duration(double seconds);
+
+// Opens a regular, non-empty file for reading.
+FILE* file_open(const char* path, int64_t* size);
+void file_read_at(FILE* file, const char* path, void* data, int64_t offset, int64_t bytes);
+
+// Recognises, from a file's start, what is often given by mistake, and says what to do about it.
+// Returns NULL for anything else. A web page or other text counts only `where_binary` was due.
+const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_binary);
+
+// A file that appears under its name only when it is whole and on the disk.
+typedef struct {
+    FILE* file;
+    const char* path;
+    char* temporary;
+} NewFile;
+
+NewFile file_create(const char* path);
+void file_commit(NewFile* file);
+void file_discard(NewFile* file);

@@ -1,0 +1,30 @@
+// The job: the processes that mpirun started, how they talk about host memory, and how they end.
+// Tensors never pass through here; they use comm.h.
+#pragma once
+
+#include "base.h"
+
+// Without a launcher the job is this one process, and MPI is never started.
+void job_start(void);
+void job_finish(void);
+
+int job_rank(void);
+int job_size(void);
+int job_local_size(void);  // ranks on this machine
+
+// Prints a line on rank 0.
+void say(const char* format, ...) PRINTF_LIKE(1);
+
+// Ends every rank with status 1. Any set of ranks may call it: only one of them prints.
+void fail(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
+
+// Zeroed host memory, or a failure that says how much was asked for.
+void* host_alloc(int64_t bytes) __attribute__((returns_nonnull));
+void* host_resize(void* memory, int64_t bytes) __attribute__((returns_nonnull));
+
+// Every rank calls these together, and they return when done.
+void job_broadcast(void* data, int64_t bytes);  // from rank 0
+void job_merge(void* data, int64_t bytes);      // rank 0 gets the bitwise OR of all ranks' data
+double job_max(double value);
+double job_sum(double value);
+void job_barrier(void);

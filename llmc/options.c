@@ -1,0 +1,454 @@
+// The table of flags, and everything that is driven by it.
+#include "options.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stddef.h>
+
+#include "cp.h"
+#include "files.h"
+#include "job.h"
+
+typedef enum {
+    HEADING,
+    SWITCH,  // int64_t 0 or 1; the long flag takes no value
+    INTEGER,
+    TOKENS,  // an integer that may end in K or M
+    REAL,
+    CHOICE,  // int64_t index into the argument's "a|b|c"
+    TEXT,
+    PATHS,
+} Kind;
+
+// What becomes of a flag in a file.
+typedef enum {
+    UNSAVED,
+    SHAPE,    // inherited by -e FILE and --resume, and neither may change it
+    CONTEXT,  // inherited by both, and only -e FILE may change it
+    FIXED,    // inherited by --resume, which may not change it
+    TUNABLE,  // inherited by --resume, which announces a change
+    KEPT,     // inherited by --resume
+} Role;
+
+typedef struct {
+    const char* name;
+    char letter;
+    Kind kind;
+    size_t offset;
+    Role role;
+    const char* argument;
+    double min, max;
+    const char* preset;  // the default; in parentheses if it follows from other settings
+    const char* help;
+} Flag;
+
+#define AT(field) offsetof(Options, field)
+#define MANY 1e15
+
+// clang-format off
+static const Flag FLAGS[] = {
+    {.help = "Data"},
+    {"train", 'i', PATHS, AT(train), KEPT, "GLOB", 0, 0, "(required)",
+        "token shards (*.bin), or text read as bytes"},
+    {"val", 'j', PATHS, AT(val), KEPT, "GLOB", 0, 0, "(none)", "validation data"},
+    {"shuffle", 0, CHOICE, AT(shuffle), FIXED, "0|1", 0, 0, "1",
+        "a new order of rows in each epoch"},
+    {"doc-mask", 0, SWITCH, AT(doc_mask), FIXED, "", 0, 1, "0",
+        "attention stays inside each document"},
+    {"eot", 0, INTEGER, AT(eot), FIXED, "ID", 0, 1 << 24, "(50256 for GPT-2's vocabulary, else 0)",
+        "starts a document"},
+
+    {.help = "Model"},
+    {"model", 'e', TEXT, AT(model), UNSAVED, "PRESET|FILE", 0, 0, "tiny",
+        "tiny, d6, d12, d24, d36, d48, or weights to start from"},
+    {"arch", 0, CHOICE, AT(arch), SHAPE, "gpt|gpt2|llama", 0, 0, "gpt",
+        "gpt2 learns its positions; llama has RMSNorm, SwiGLU"},
+    {"layers", 0, INTEGER, AT(layers), SHAPE, "N", 1, 1024, "(the preset's; tiny 2)", "blocks"},
+    {"channels", 0, INTEGER, AT(channels), SHAPE, "N", 8, 1 << 16, "(the preset's; tiny 128)",
+        "heads x head size"},
+    {"heads", 0, INTEGER, AT(heads), SHAPE, "N", 1, MAX_HEADS, "(the preset's; tiny 2)",
+        "query heads"},
+    {"kv-heads", 0, INTEGER, AT(kv_heads), SHAPE, "N", 1, MAX_HEADS, "(--heads)",
+        "fewer is grouped-query attention"},
+    {"hidden", 0, INTEGER, AT(hidden), SHAPE, "N", 1, 1 << 18, "(4 x channels; llama 8/3 x)",
+        "the MLP's width"},
+    {"vocab", 0, INTEGER, AT(vocab), SHAPE, "N", 2, 1 << 24, "(50257; tiny 256)", "token ids"},
+    {"max-positions", 0, TOKENS, AT(max_positions), SHAPE, "N", 0, MAX_TOKENS, "(-t)",
+        "rows of gpt2's position table"},
+    {"untied", 0, SWITCH, AT(untied), SHAPE, "", 0, 1, "0",
+        "the output layer has weights of its own"},
+    {"norm-eps", 0, REAL, AT(norm_eps), SHAPE, "X", 1e-30, 1, "1e-5", "added to the variance"},
+    {"rope-theta", 0, REAL, AT(rope_theta), CONTEXT, "X", 1, MANY, "10000", "RoPE's base"},
+    {"window", 0, TOKENS, AT(window), CONTEXT, "N", 0, MAX_TOKENS, "0",
+        "a token sees itself and N-1 before it; 0 is all"},
+    {"init", 0, CHOICE, AT(init), FIXED, "normal|sharp", 0, 0, "normal",
+        "sharp weights are for gradient checks"},
+
+    {.help = "Batch"},
+    {"batch", 'b', INTEGER, AT(batch), KEPT, "N", 1, MAX_TOKENS, "1",
+        "rows per micro-batch and DP group"},
+    {"seq-len", 't', TOKENS, AT(seq_len), CONTEXT, "N", 1, MAX_TOKENS, "1024",
+        "tokens in a row, such as 4096, 128K or 1M"},
+    {"tokens-per-step", 'd', TOKENS, AT(tokens_per_step), FIXED, "N", 1, 1e12, "(-b x -t x DP)",
+        "a multiple of -t"},
+    {"steps", 'x', INTEGER, AT(steps), TUNABLE, "N", -1, 1e9, "-1",
+        "optimizer steps; -1 is one epoch"},
+
+    {.help = "Optimizer (AdamW)"},
+    {"lr", 'l', REAL, AT(lr), TUNABLE, "X", 0, 1e3, "3e-4", "peak learning rate"},
+    {"warmup", 'u', INTEGER, AT(warmup), TUNABLE, "N", 0, 1e9, "0", "steps of linear warm-up"},
+    {"final-lr-frac", 'q', REAL, AT(final_lr_frac), TUNABLE, "X", 0, 1, "1",
+        "the schedule ends at this share of -l"},
+    {"schedule", 'k', CHOICE, AT(schedule), TUNABLE, "cosine|linear|constant|wsd", 0, 0, "cosine",
+        "wsd decays over the last fifth"},
+    {"weight-decay", 'c', REAL, AT(weight_decay), TUNABLE, "X", 0, 1e3, "0", "on matrices only"},
+    {"beta1", 0, REAL, AT(beta1), TUNABLE, "X", 0, 0.999999, "0.9", "decay of the first moment"},
+    {"beta2", 0, REAL, AT(beta2), TUNABLE, "X", 0, 0.999999, "0.95", "decay of the second moment"},
+    {"clip", 0, REAL, AT(clip), TUNABLE, "X", 0, MANY, "1", "largest gradient norm; 0 is any"},
+    {"seed", 0, INTEGER, AT(seed), FIXED, "N", 0, MANY, "42", "for weights and the order of rows"},
+
+    {.help = "Parallel (ranks = DP x CP x TP, and DP takes those that remain)"},
+    {"cp", 0, INTEGER, AT(cp), UNSAVED, "N", 1, 1 << 16, "1", "ranks that share each row"},
+    {"cp-scheme", 0, CHOICE, AT(cp_scheme), UNSAVED, "ring|ulysses|megatron", 0, 0, "ring",
+        "how attention spans them"},
+    {"cp-layout", 0, CHOICE, AT(cp_layout), UNSAVED, "contiguous|zigzag|striped", 0, 0, "zigzag",
+        "ring: which tokens a rank holds"},
+    {"cp-comm", 0, CHOICE, AT(cp_comm), UNSAVED, "allgather|p2p", 0, 0, "allgather",
+        "megatron: how keys and values travel"},
+    {"ulysses", 0, INTEGER, AT(ulysses), UNSAVED, "N", 1, 1 << 16, "1",
+        "this factor of --cp is Ulysses, inside ring or megatron"},
+    {"tp", 0, INTEGER, AT(tp), UNSAVED, "N", 1, MAX_HEADS, "1", "ranks that share each matrix"},
+    {"sp", 0, SWITCH, AT(sp), UNSAVED, "", 0, 1, "0",
+        "TP ranks also split norms and residuals by token"},
+    {"threads", 0, INTEGER, AT(threads), UNSAVED, "N", 1, 4096,
+        "(OMP_NUM_THREADS, or cores / ranks)", "CPU threads a rank"},
+
+    {.help = "Memory"},
+    {"zero", 'z', CHOICE, AT(zero), UNSAVED, "0|1", 0, 0, "0",
+        "1 shards the optimizer over DP x CP"},
+    {"loss-chunk", 0, TOKENS, AT(loss_chunk), UNSAVED, "N", 1, MAX_TOKENS,
+        "(4K, or 64M / vocabulary)", "tokens that have logits at once"},
+
+    {.help = "Output"},
+    {"out", 'o', TEXT, AT(out), UNSAVED, "DIR", 0, 0, "(none)", "for log.jsonl and checkpoints"},
+    {"checkpoint-every", 'n', INTEGER, AT(checkpoint_every), KEPT, "N", 0, 1e9, "0",
+        "steps between checkpoints; 0 is only at the end"},
+    {"keep", 0, INTEGER, AT(keep), KEPT, "N", 0, 1e9, "0", "newest checkpoints to keep; 0 is all"},
+    {"resume", 'y', SWITCH, AT(resume), UNSAVED, "", 0, 1, "0",
+        "continue from the newest checkpoint in -o (or -y 1)"},
+    {"val-every", 'v', INTEGER, AT(val_every), KEPT, "N", 0, 1e9, "20",
+        "steps between validations; 0 is only at the end"},
+    {"val-batches", 'm', INTEGER, AT(val_batches), KEPT, "N", 0, 1e6, "20",
+        "validate on the first N x -d tokens; 0 is all"},
+
+    {.help = "Inspection"},
+    {"dump-grads", 0, TEXT, AT(dump_grads), UNSAVED, "FILE", 0, 0, "(none)",
+        "write the first step's gradients"},
+    {"reference", 0, TEXT, AT(reference), UNSAVED, "FILE", 0, 0, "(float64)",
+        "test_gpt_cp: compare with such a file"},
+    {"help", 'h', SWITCH, AT(help), UNSAVED, "", 0, 1, "0", "print this"},
+    {"version", 0, SWITCH, AT(version), UNSAVED, "", 0, 1, "0", "print the version"},
+};
+// clang-format on
+
+static const char TRAIN_USAGE[] =
+    "Trains a GPT at long context. Under mpirun, the ranks share the work.\n\n"
+    "  ./train_gpt_cp -i book.txt -t 256 -b 16 -x 500 -l 3e-3 -o runs/short\n"
+    "  mpirun -np 2 ./train_gpt_cp -i book.txt -t 128K --cp 2 -x 2 -o runs/long \\\n"
+    "      -e runs/short/step_00000500.safetensors\n"
+    "  mpirun -np 8 ./train_gpt_cp -e d12 -i 'shards/train_*.bin' -t 32K --cp 4 --ulysses 2 "
+    "--tp 2 --sp\n"
+    "  mpirun -np 4 ./train_gpt_cp -o runs/long --resume -x 10 --cp 4 --cp-scheme megatron";
+
+static const char TEST_USAGE[] =
+    "Checks the gradients of a layout against a reference run. It takes the trainer's flags, but\n"
+    "starts from sharp weights, makes up tokens if there is no -i, and runs one step unless -x\n"
+    "asks for more. The exit status is 0 for a pass, 2 for a mismatch and 1 for an error.\n\n"
+    "  mpirun -np 4 ./test_gpt_cp --cp 4 --cp-layout striped --window 100\n"
+    "  mpirun -np 8 ./test_gpt_cp --heads 4 --cp 2 --cp-scheme ulysses --tp 2 --sp -x 10\n"
+    "  ./train_gpt_cp -i book.txt -t 128K -x 1 --init sharp --dump-grads one.safetensors\n"
+    "  mpirun -np 2 ./test_gpt_cp -i book.txt -t 128K --cp 2 --reference one.safetensors";
+
+#define EACH_FLAG(f) \
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++)
+
+static const Flag* find_flag(const char* name, size_t length) {
+    EACH_FLAG(f) {
+        if (f->name && strlen(f->name) == length && strncmp(f->name, name, length) == 0) {
+            return f;
+        }
+    }
+    return NULL;
+}
+
+static const Flag* flag_named(const char* name) {
+    const Flag* f = find_flag(name, strlen(name));
+    assert(f);
+    return f;
+}
+
+static bool was_given(const Options* o, const Flag* f) {
+    static_assert(COUNT(FLAGS) <= 64, "Options.given has 64 bits");
+    return (o->given >> (f - FLAGS)) & 1;
+}
+
+bool options_given(const Options* o, const char* name) {
+    return was_given(o, flag_named(name));
+}
+
+// ---------------------------------------------------------------------------------------------
+// Values
+
+// Copies word `index` of "a|b|c". Past the last, the word is empty.
+static ShortText choice_word(const char* choices, int64_t index) {
+    for (; index > 0 && *choices; index--) {
+        choices += strcspn(choices, "|");
+        choices += *choices == '|';
+    }
+    ShortText word;
+    snprintf(word.text, sizeof word.text, "%.*s", (int)strcspn(choices, "|"), choices);
+    return word;
+}
+
+static double parse_number(const Flag* f, const char* text, const char* source) {
+    char* end;
+    double value = f->kind == REAL ? strtod(text, &end) : (double)strtoll(text, &end, 10);
+    bool parsed = end != text;
+    if (parsed && f->kind == TOKENS && (toupper(*end) == 'K' || toupper(*end) == 'M')) {
+        value *= toupper(*end++) == 'K' ? 1 << 10 : 1 << 20;
+    }
+    if (!parsed || *end || !isfinite(value)) {
+        fail("%s--%s takes %s, not '%s'", source, f->name,
+             f->kind == REAL     ? "a number such as 0.001 or 3e-4"
+             : f->kind == TOKENS ? "a count such as 4096, 128K or 1M"
+                                 : "a whole number",
+             text);
+    }
+    if (value < f->min || value > f->max) {
+        fail("%s--%s must be from %s to %s, not %s", source, f->name, text_exact(f->min).text,
+             text_exact(f->max).text, text);
+    }
+    return value;
+}
+
+static void set_value(Options* o, const Flag* f, const char* text, const char* source) {
+    void* field = (char*)o + f->offset;
+    if (f->kind == TEXT || f->kind == PATHS) {
+        if (!*text) {
+            fail("%s--%s needs a %s, not an empty string", source, f->name, f->argument);
+        }
+        metadata_set(&o->texts, f->name, "%s", text);
+        *(const char**)field = o->texts.strings[2 * o->texts.count - 1];
+    } else if (f->kind == CHOICE) {
+        int64_t index = 0;
+        while (!*text || strcmp(choice_word(f->argument, index).text, text) != 0) {
+            if (!*choice_word(f->argument, ++index).text) {
+                fail("%s--%s takes %s, not '%s'", source, f->name, f->argument, text);
+            }
+        }
+        *(int64_t*)field = index;
+    } else if (f->kind == REAL) {
+        *(double*)field = parse_number(f, text, source);
+    } else {
+        *(int64_t*)field = (int64_t)parse_number(f, text, source);
+    }
+}
+
+// The value of a flag that is no string, as it would be typed.
+static ShortText value_text(const Options* o, const Flag* f) {
+    const void* field = (const char*)o + f->offset;
+    if (f->kind == CHOICE) {
+        return choice_word(f->argument, *(const int64_t*)field);
+    }
+    return text_exact(f->kind == REAL ? *(const double*)field : (double)*(const int64_t*)field);
+}
+
+ShortText options_text(const Options* o, const char* name) {
+    return value_text(o, flag_named(name));
+}
+
+void options_default(Options* o, const char* name, const char* value) {
+    if (!options_given(o, name)) {
+        set_value(o, flag_named(name), value, "");
+    }
+}
+
+// ---------------------------------------------------------------------------------------------
+// The command line
+
+static void print_help(bool is_test) {
+    say("%s", is_test ? TEST_USAGE : TRAIN_USAGE);
+    EACH_FLAG(f) {
+        if (f->kind == HEADING) {
+            say("\n%s", f->help);
+            continue;
+        }
+        char usage[64];
+        snprintf(usage, sizeof usage, "%c%c --%s %s", f->letter && f->kind != SWITCH ? '-' : ' ',
+                 f->letter && f->kind != SWITCH ? f->letter : ' ', f->name, f->argument);
+        const char* preset = f->kind == SWITCH ? "off" : f->preset;
+        int derived = *preset == '(';
+        say("  %-26s%s %s [%.*s]", usage, strlen(usage) > 26 ? "\n                            " : "",
+            f->help, (int)strlen(preset) - 2 * derived, preset + derived);
+    }
+}
+
+static int edit_distance(const char* a, const char* b) {
+    int row[64];
+    int length = (int)strlen(b);
+    for (int j = 0; j <= length; j++) {
+        row[j] = j;
+    }
+    for (int i = 0; a[i]; i++) {
+        int diagonal = row[0]++;
+        for (int j = 1; j <= length; j++) {
+            int changed = diagonal + (tolower(a[i]) != b[j - 1]);
+            diagonal = row[j];
+            row[j] = (int)min64(changed, 1 + min64(row[j], row[j - 1]));
+        }
+    }
+    return row[length];
+}
+
+static __attribute__((noreturn)) void unknown_flag(const char* arg) {
+    if (arg[0] != '-') {
+        fail("'%s' follows no flag that takes it; see --help", arg);
+    }
+    char name[64];
+    const char* start = arg + strspn(arg, "-");
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
+    const Flag* nearest = flag_named("help");
+    EACH_FLAG(f) {
+        if (f->name && edit_distance(name, f->name) < edit_distance(name, nearest->name)) {
+            nearest = f;
+        }
+    }
+    if (edit_distance(name, nearest->name) <= (int)strlen(name) / 3) {
+        fail("unknown flag %s; did you mean --%s?", arg, nearest->name);
+    }
+    fail("unknown flag %s; --help lists the flags", arg);
+}
+
+static const Flag* flag_of(const char* arg) {
+    EACH_FLAG(f) {
+        if (f->letter && arg[0] == '-' && arg[1] == f->letter && !arg[2]) {
+            return f;
+        }
+    }
+    const Flag* f = strncmp(arg, "--", 2) == 0 ? find_flag(arg + 2, strcspn(arg + 2, "=")) : NULL;
+    if (!f) {
+        unknown_flag(arg);
+    }
+    return f;
+}
+
+// Takes one flag and its values from the start of `args`, and returns how many words they were.
+static int parse_flag(Options* o, char** args) {
+    const Flag* f = flag_of(args[0]);
+    const char* value = strchr(args[0], '=');
+    int used = 1;
+    if (value) {
+        value++;
+    } else if (f->kind == SWITCH && strcmp(args[0], "-y") != 0) {
+        value = "1";
+    } else if (!args[1] || strncmp(args[1], "--", 2) == 0) {
+        fail("%s needs a value: %s", args[0], f->kind == SWITCH ? "0|1" : f->argument);
+    } else {
+        value = args[used++];
+    }
+    char* text;
+    size_t length;
+    FILE* joined = open_memstream(&text, &length);
+    fputs(value, joined);
+    while (f->kind == PATHS && args[used] && args[used][0] != '-') {  // a shell expanded the glob
+        fprintf(joined, "\n%s", args[used++]);
+    }
+    fclose(joined);
+    if (f->kind == PATHS && was_given(o, f)) {
+        fail("%s is given twice; list all its files after one %s", args[0], args[0]);
+    }
+    set_value(o, f, text, "");
+    free(text);
+    o->given |= 1ULL << (f - FLAGS);
+    return used;
+}
+
+void options_parse(Options* o, char** argv, bool is_test) {
+    *o = (Options){.is_test = is_test};
+    EACH_FLAG(f) {
+        if (f->name && *f->preset != '(') {
+            set_value(o, f, f->preset, "");
+        } else if (f->kind == INTEGER || f->kind == TOKENS) {
+            *(int64_t*)((char*)o + f->offset) = UNSET;
+        }
+    }
+    for (char** args = argv + 1; *args;) {
+        args += parse_flag(o, args);
+    }
+    if (o->help || o->version) {
+        if (o->help) {
+            print_help(is_test);
+        } else {
+            say("%s " VERSION " (" PRECISION_NAME ")", is_test ? "test_gpt_cp" : "train_gpt_cp");
+        }
+        job_finish();
+        exit(0);
+    }
+}
+
+void options_free(Options* o) {
+    metadata_free(&o->texts);
+}
+
+// ---------------------------------------------------------------------------------------------
+// Settings in files
+
+void options_save(const Options* o, Metadata* metadata) {
+    EACH_FLAG(f) {
+        if (f->role == UNSAVED) {
+            continue;
+        }
+        if (f->kind != PATHS) {
+            metadata_set(metadata, f->name, "%s", value_text(o, f).text);
+            continue;
+        }
+        const char* paths = *(const char* const*)((const char*)o + f->offset);
+        if (paths) {
+            metadata_set(metadata, f->name, "%s", paths);
+        }
+    }
+}
+
+void options_inherit(Options* o, const Safetensors* file, bool resume) {
+    char* source = text_format("in %s, ", file->path);
+    EACH_FLAG(f) {
+        const char* saved = f->role == UNSAVED ? NULL : metadata_get(&file->metadata, f->name);
+        if (!saved && f->role == SHAPE) {
+            fail("%s does not say what --%s its model has", file->path, f->name);
+        }
+        if (!saved || (!resume && f->role != SHAPE && f->role != CONTEXT)) {
+            continue;
+        }
+        if (!was_given(o, f)) {
+            set_value(o, f, saved, source);
+            continue;
+        }
+        if (f->role == KEPT || (f->role == CONTEXT && !resume)) {
+            continue;
+        }
+        Options theirs = {0};
+        set_value(&theirs, f, saved, source);
+        ShortText mine = value_text(o, f);
+        if (strcmp(mine.text, value_text(&theirs, f).text) == 0) {
+            continue;
+        }
+        if (f->role == TUNABLE) {
+            say("note: --%s changes from %s to %s", f->name, saved, mine.text);
+        } else {
+            fail("--%s %s differs from the %s in %s; leave the flag out%s", f->name, mine.text, saved,
+                 file->path,
+                 f->role == SHAPE ? "" : ", or start a new run from that file with -e and a new -o");
+        }
+    }
+    free(source);
+}

@@ -1,0 +1,59 @@
+// The command line. One table of flags drives parsing, --help, and what a checkpoint remembers.
+#pragma once
+
+#include "files.h"
+#include "safetensors.h"
+
+#define MAX_TOKENS (1 << 30)  // in a micro-batch, so that a token's index fits 32 bits
+
+enum { ARCH_GPT, ARCH_GPT2, ARCH_LLAMA };
+enum { SCHEME_RING, SCHEME_ULYSSES, SCHEME_MEGATRON };
+enum { TRANSPORT_ALL_GATHER, TRANSPORT_P2P };
+enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD };
+enum { INIT_NORMAL, INIT_SHARP };
+enum { UNSET = -1 };  // a number whose default depends on other settings, until it is worked out
+
+// Every field is a flag, described in options.c. Several paths are joined by newlines.
+typedef struct {
+    const char *train, *val;
+    int64_t shuffle, doc_mask, eot;
+
+    const char* model;
+    int64_t arch, layers, channels, heads, kv_heads, hidden, vocab, max_positions, untied;
+    double norm_eps, rope_theta;
+    int64_t window, init;
+
+    int64_t batch, seq_len, tokens_per_step, steps;
+
+    double lr, final_lr_frac, weight_decay, beta1, beta2, clip;
+    int64_t warmup, schedule, seed;
+
+    int64_t cp, cp_scheme, cp_layout, cp_comm, ulysses, tp, sp, threads;
+    int64_t zero, loss_chunk;
+
+    const char* out;
+    int64_t checkpoint_every, keep, resume, val_every, val_batches;
+
+    const char *dump_grads, *reference;
+    int64_t help, version;
+
+    bool is_test;    // these are test_gpt_cp's flags
+    uint64_t given;  // bit i: the table's flag i was on the command line
+    Metadata texts;  // owns the strings above
+} Options;
+
+// Starts from the defaults. Handles --help and --version, which do not return.
+void options_parse(Options* o, char** argv, bool is_test);
+void options_free(Options* o);
+
+// Flags go by their long name without the dashes, such as "seq-len".
+bool options_given(const Options* o, const char* name);
+ShortText options_text(const Options* o, const char* name);            // of a number or a choice
+void options_default(Options* o, const char* name, const char* value);  // unless it was given
+
+// Records the settings that make the run what it is. The layout is not among them.
+void options_save(const Options* o, Metadata* metadata);
+
+// Takes the settings that the command line left out from a file: the model's, or for a resumed
+// run all that were saved. Refuses those that may not differ from the file's.
+void options_inherit(Options* o, const Safetensors* file, bool resume);

@@ -1,0 +1,126 @@
+#include "report.h"
+
+#include <math.h>
+
+#include "backend.h"
+#include "job.h"
+#include "rundir.h"
+
+#define N "%" PRId64
+
+static void report_data(const char* label, const Options* o, const DataLoader* data) {
+    const TokenStream* s = &data->stream;
+    say("%-8s " N " tokens in " N " row%s, from %s%s", label, s->count, data->rows,
+        data->rows == 1 ? "" : "s", s->files[0].path, s->file_count > 1 ? " and more files" : "");
+    if (o->doc_mask && data->survey.eots == 0) {
+        say("warning: --eot " N " never occurs in the " N " tokens looked at, so --doc-mask sees "
+            "each row as one document",
+            o->eot, data->survey.tokens);
+    } else if (o->doc_mask) {
+        double starts = (double)data->survey.eots / (double)data->survey.tokens;
+        say("         %.1f documents per row", 1 + starts * (double)(o->seq_len - 1));
+    }
+}
+
+void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
+                  const DataLoader* train, const DataLoader* val) {
+    say("model    %s, %s parameters: " N " layers, " N " channels, " N " heads (" N " KV) of " N
+        ", MLP " N ", vocabulary " N,
+        options_text(o, "arch").text, text_count((double)size->parameters).text, o->layers,
+        o->channels, o->heads, o->kv_heads, o->channels / o->heads, o->hidden, o->vocab);
+
+    char cp[96] = "";
+    const char* transport = o->cp_scheme == SCHEME_RING  ? "ring"
+                            : o->cp_comm == TRANSPORT_P2P ? "megatron p2p"
+                                                          : "megatron allgather";
+    if (mesh->ring.size > 1) {
+        snprintf(cp, sizeof cp, " (%s %s %d x Ulysses %d)", options_text(o, "cp-layout").text,
+                 transport, mesh->ring.size, mesh->ulysses.size);
+    } else if (mesh->ulysses.size > 1) {
+        snprintf(cp, sizeof cp, " (Ulysses)");
+    }
+    say("mesh     %d rank%s = DP %d x CP " N "%s x TP %d%s%s", mesh->world.size,
+        mesh->world.size == 1 ? "" : "s", mesh->dp.size, o->cp, cp, mesh->tp.size,
+        o->sp ? ", SP" : "", o->zero ? ", ZeRO-1" : "");
+    say("device   %s", backend_describe());
+    say("memory   %s a rank: %s of weights and optimizer, %s of activations",
+        text_bytes((double)(size->parameter_bytes + size->activation_bytes)).text,
+        text_bytes((double)size->parameter_bytes).text,
+        text_bytes((double)size->activation_bytes).text);
+
+    report_data("train", o, train);
+    if (val) {
+        report_data("val", o, val);
+    }
+    int64_t rows = o->tokens_per_step / o->seq_len;
+    char window[48] = "";
+    if (o->window) {
+        snprintf(window, sizeof window, ", window " N, o->window);
+    }
+    say("steps    " N " of " N " x " N " tokens, in " N " micro-batch%s each%s", o->steps, rows,
+        o->seq_len, ceil_div(rows, o->batch * mesh->dp.size),
+        rows > o->batch * mesh->dp.size ? "es" : "", window);
+}
+
+static struct {
+    const char* what;
+    int64_t step, micro_batches, index;
+    double flops, done;
+    double start, next_report;
+} progress;
+
+void progress_begin(const char* what, int64_t step, int64_t micro_batches) {
+    progress.what = what;
+    progress.step = step;
+    progress.micro_batches = micro_batches;
+    progress.start = now_seconds();
+    progress.next_report = 4;
+}
+
+void progress_micro_batch(int64_t index, double flops) {
+    progress.index = index;
+    progress.flops = fmax(flops, 1);
+    progress.done = 0;
+}
+
+// Whole lines, since under mpirun a terminal cannot be told from a file. They grow rarer with time.
+void progress_advance(double flops) {
+    progress.done += flops;
+    double seconds = now_seconds() - progress.start;
+    if (seconds >= progress.next_report) {
+        double share = ((double)progress.index + fmin(1, progress.done / progress.flops)) /
+                       (double)progress.micro_batches;
+        say("  %s " N ": %2.0f%% after %s", progress.what, progress.step, floor(100 * share),
+            text_duration(seconds).text);
+        progress.next_report = seconds + fmin(60, fmax(5, seconds / 4));
+    }
+}
+
+void report_step(const Options* o, const StepResult* r, FILE* log) {
+    static double typical_seconds;  // a moving average
+    static int64_t epoch = 1;
+    typical_seconds += (r->seconds - typical_seconds) * (typical_seconds > 0 ? 0.1 : 1);
+    if (r->epoch > epoch) {
+        epoch = r->epoch;
+        say("epoch " N, epoch);
+    }
+    double tokens_per_s = (double)o->tokens_per_step / r->seconds;
+    int64_t peak_bytes = (int64_t)job_max((double)device_bytes_peak());
+    say("step %4" PRId64 "/" N " | loss %.6f | norm %.4f | lr %.2e | %.3f s | %s tok/s | %sFLOP/s"
+        " | %s left",
+        r->step, o->steps, r->loss, r->grad_norm, r->lr, r->seconds, text_count(tokens_per_s).text,
+        text_count(r->flops / r->seconds).text,
+        text_duration(typical_seconds * (double)(o->steps - r->step)).text);
+    rundir_log(log,
+               "{\"step\": " N ", \"loss\": %s, \"grad_norm\": %s, \"lr\": %s, \"seconds\": %s, "
+               "\"tokens_per_s\": %s, \"peak_bytes\": " N ", \"cp_bytes\": " N "}",
+               r->step, text_exact(r->loss).text, text_exact(r->grad_norm).text,
+               text_exact(r->lr).text, text_exact(r->seconds).text, text_exact(tokens_per_s).text,
+               peak_bytes, r->cp_bytes);
+}
+
+void report_validation(int64_t step, double loss, int64_t targets, FILE* log) {
+    say("val  %4" PRId64 " | loss %.6f over " N " targets", step, loss, targets);
+    rundir_log(log, "{\"step\": " N ", \"val_loss\": %s}", step,
+               isfinite(loss) ? text_exact(loss).text : "null");
+}

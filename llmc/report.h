@@ -1,0 +1,32 @@
+// What the user sees: the run at its start, progress within a long step, and a line for each step
+// on the screen and in log.jsonl.
+#pragma once
+
+#include "dataloader.h"
+#include "mesh.h"
+
+typedef struct {
+    int64_t parameters;
+    int64_t parameter_bytes, activation_bytes;  // of the largest rank
+} ModelSize;
+
+void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
+                  const DataLoader* train, const DataLoader* val);
+
+// A step or a validation is a number of micro-batches, and the progress of each is the share of
+// its attention FLOPs that the back end has reported to progress_advance.
+void progress_begin(const char* what, int64_t step, int64_t micro_batches);
+void progress_micro_batch(int64_t index, double flops);
+void progress_advance(double flops);
+
+typedef struct {
+    int64_t step;  // from 1
+    double loss, grad_norm, lr, seconds;
+    double flops;      // of the whole job
+    int64_t cp_bytes;  // of the largest rank
+    int64_t epoch;     // from 1
+} StepResult;
+
+// All ranks call these. `log` may be NULL.
+void report_step(const Options* o, const StepResult* result, FILE* log);
+void report_validation(int64_t step, double loss, int64_t targets, FILE* log);

@@ -1,0 +1,360 @@
+// The gradient check: runs the trainer's own step in any layout, and compares it with a reference.
+//
+// The reference is the float64 GPT in dev/reference/, or the gradients that another run dumped.
+// The measure is each tensor's relative L2 error, |ours - reference| / |reference|.
+// docs/checking-gradients.md says why the rules below are what they are.
+#define TESTING
+#include "train_gpt_cp.cu"  // NOLINT(bugprone-suspicious-include)
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#include "dev/reference/gpt64.h"
+#ifdef __cplusplus
+}
+#endif
+
+// Some gradients are truly zero, so a tensor is measured against at least this share of the norm
+// that it would have if its elements were as large as the whole gradient's.
+#define FLOOR 1e-2
+
+typedef struct {
+    double gradient;  // for each tensor and for the norm, in the first step
+    double loss;
+    double later_norm, update;  // AdamW magnifies the noise in gradients near zero
+} Tolerances;
+
+static Tolerances choose_tolerances(bool any_bf16, int64_t targets) {
+    const Tolerances for_fp32 = {1e-5, 1e-5, 1e-4, 1e-3};
+    const Tolerances for_bf16 = {targets < 512 ? 4e-2 : 2e-2, 2e-3, 4e-2, 1e-1};
+    return any_bf16 ? for_bf16 : for_fp32;
+}
+
+// Only rank 0 has the reference and the whole tensors; the other ranks' verdicts stay empty.
+typedef struct {
+    Trainer trainer;
+    Gpt64 reference;
+    Safetensors file;  // of --reference
+    Tolerances tolerance;
+    int checks, failures;
+} Check;
+
+static void verdict(Check* c, const char* name, double error, double tolerance, const char* note) {
+    if (job_rank() == 0) {
+        bool ok = error <= tolerance;  // false for NaN
+        c->checks++;
+        c->failures += !ok;
+        say("%-34s %9.2e %9.0e  %s%s", name, error, tolerance, ok ? "ok" : "FAIL", note);
+    }
+}
+
+static void compare_number(Check* c, const char* what, double ours, double theirs, double limit) {
+    char* name = text_format("step %" PRId64 " %s", c->trainer.step + 1, what);
+    char* note = text_format("  %.7g against %.7g", ours, theirs);
+    verdict(c, name, fabs(ours - theirs) / fabs(theirs), limit, note);
+    free(name);
+    free(note);
+}
+
+// ---------------------------------------------------------------------------------------------
+// The reference
+
+static Gpt64Config reference_config(const Options* o) {
+    Gpt64Config c;
+    c.llama = o->arch == ARCH_LLAMA;
+    c.untied = o->untied;
+    c.layers = o->layers;
+    c.channels = o->channels;
+    c.heads = o->heads;
+    c.kv_heads = o->kv_heads;
+    c.hidden = o->hidden;
+    c.vocab = o->vocab;
+    c.positions = o->max_positions;
+    c.norm_eps = o->norm_eps;
+    c.rope_theta = o->rope_theta;
+    c.window = o->window;
+    c.eot = o->doc_mask ? o->eot : -1;
+    c.bf16_weights = DTYPE_X == DTYPE_BF16;
+    return c;
+}
+
+static Gpt64Tensor* twin_of(const Check* c, const Tensor* t) {
+    Gpt64Tensor* twin = gpt64_find(&c->reference, t->shape.name);
+    assert(twin && twin->rows == t->shape.rows && twin->cols == t->shape.cols);
+    return twin;
+}
+
+// Gives the float64 model our starting weights, and returns them as one vector.
+static float* start_float64(Check* c) {
+    const Options* o = &c->trainer.options;
+    const Params* params = &c->trainer.gpt.params;
+    const Gpt64Config config = reference_config(o);
+    const double flops = gpt64_flops(&config, o->seq_len) * (double)(o->steps * rows_per_step(o));
+    say("against  float64: %sFLOP and %s on rank 0, about %s at 5 GFLOP/s%s",
+        text_count(flops).text, text_bytes(gpt64_bytes(&config, o->seq_len)).text,
+        text_duration(flops / 5e9).text,
+        flops > 3e12 ? "; --reference FILE or --window is much faster" : "");
+
+    float* start = NULL;
+    if (job_rank() == 0) {
+        c->reference = gpt64_create(config);
+        assert(c->reference.count == params->count);
+        start = (float*)host_alloc(params_total(params) * (int64_t)sizeof(float));
+    }
+    int64_t at = 0;
+    for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
+        float* whole = params_gather(params, t, FIELD_MASTER);
+        double* master = start ? twin_of(c, t)->master : NULL;
+        for (int64_t i = 0; master && i < t->shape.rows * t->shape.cols; i++) {
+            master[i] = start[at++] = whole[i];
+        }
+        free(whole);
+    }
+    return start;
+}
+
+// Returns the loss of the step that the trainer is at, and leaves its gradients.
+static double run_float64(Check* c) {
+    const Trainer* t = &c->trainer;
+    const int64_t T = t->options.seq_len;
+    const int64_t rows = rows_per_step(&t->options);
+    int32_t* tokens = (int32_t*)host_alloc((T + 1) * (int64_t)sizeof(int32_t));
+    double loss = 0;
+    gpt64_begin_step(&c->reference);
+    for (int64_t n = t->step * rows; job_rank() == 0 && n < (t->step + 1) * rows; n++) {
+        tokens_read(&t->train.stream, tokens, dataloader_row_start(&t->train, n), T + 1);
+        loss += gpt64_add_row(&c->reference, tokens, T, 1 / (double)(rows * T));
+    }
+    free(tokens);
+    job_barrier();
+    return loss;
+}
+
+static const char* reference_says(const Check* c, const char* key) {
+    const char* value = metadata_get(&c->file.metadata, key);
+    if (!value) {
+        fail("%s is damaged: its metadata has no '%s'", c->file.path, key);
+    }
+    return value;
+}
+
+// A file from another model, mask, weights or batch would only give a misleading mismatch.
+static void accept_reference_file(const Check* c) {
+    static const char* const settings[] = {
+        "arch",    "layers",     "channels", "heads",   "kv-heads",        "hidden",
+        "vocab",   "untied",     "norm-eps", "window",  "doc-mask",        "eot",
+        "seq-len", "rope-theta", "init",     "max-positions", "tokens-per-step",
+    };
+    const Options* o = &c->trainer.options;
+    for (int i = 0; i < COUNT(settings); i++) {
+        const char* theirs = reference_says(c, settings[i]);
+        const ShortText ours = options_text(o, settings[i]);
+        if (strcmp(ours.text, theirs) != 0) {
+            fail("%s is from a run with --%s=%s, and this one has %s; give both the same flags",
+                 c->file.path, settings[i], theirs, ours.text);
+        }
+    }
+    const uint64_t weights = params_hash(&c->trainer.gpt.params);
+    if (job_rank() == 0 && weights != checkpoint_number(&c->file, "weights_hash")) {
+        fail("%s is from other weights; give both runs the same -e and --seed (it had %s)",
+             c->file.path, reference_says(c, "seed"));
+    }
+    if (batch_hash(&c->trainer) != checkpoint_number(&c->file, "batch_hash")) {
+        fail("%s is from another batch; give both runs the same -i, --seed (it had %s) and "
+             "--shuffle (%s)",
+             c->file.path, reference_says(c, "seed"), reference_says(c, "shuffle"));
+    }
+    say("against  %s (%s)", c->file.path, reference_says(c, "precision"));
+}
+
+// ---------------------------------------------------------------------------------------------
+// The comparisons
+
+typedef struct {
+    char name[64];
+    double error_squares, reference_squares, elements;
+} Difference;
+
+static void add_difference(Difference* d, double ours, double theirs) {
+    d->error_squares += (ours - theirs) * (ours - theirs);
+    d->reference_squares += theirs * theirs;
+    d->elements++;
+}
+
+// Each tensor has an entry of its own, but for the three biases of Q, K and V: without RoPE, a key
+// bias moves all of a query's scores alike, so its true gradient is zero.
+static Difference* entry_for(Difference* entries, const char* tensor) {
+    char name[64];
+    snprintf(name, sizeof name, "%s", tensor);
+    char* end = name + max64(0, (int64_t)strlen(name) - 7);
+    if (end[0] == '.' && strchr("qkv", end[1]) && strcmp(end + 2, ".bias") == 0) {
+        snprintf(end, name + sizeof name - end, ".qkv.bias");
+    }
+    while (entries->name[0] && strcmp(entries->name, name) != 0) {
+        entries++;
+    }
+    memcpy(entries->name, name, sizeof name);
+    return entries;
+}
+
+// Returns the norm of the reference's whole gradient.
+static double compare_gradients(Check* c) {
+    const Params* params = &c->trainer.gpt.params;
+    Difference* entries = (Difference*)host_alloc((params->count + 1) * (int64_t)sizeof(Difference));
+    Difference all = {"", 0, 0, 0};
+    for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
+        const int64_t size = job_rank() == 0 ? t->shape.rows * t->shape.cols : 0;
+        float* ours = params_gather(params, t, FIELD_GRAD);
+        float* stored = (float*)host_alloc(size * (int64_t)sizeof(float));
+        const double* exact = c->reference.count ? twin_of(c, t)->grad : NULL;
+        if (size && !exact) {
+            safetensors_read(&c->file, stored, &t->shape);
+        }
+        Difference* entry = entry_for(entries, t->shape.name);
+        for (int64_t i = 0; i < size; i++) {
+            add_difference(entry, ours[i], exact ? exact[i] : stored[i]);
+            add_difference(&all, ours[i], exact ? exact[i] : stored[i]);
+        }
+        free(stored);
+        free(ours);
+    }
+    for (const Difference* d = entries; d->name[0]; d++) {
+        double least = FLOOR * sqrt(all.reference_squares * d->elements / all.elements);
+        double norm = sqrt(d->reference_squares);
+        verdict(c, d->name, sqrt(d->error_squares) / fmax(norm, least), c->tolerance.gradient,
+                norm < least ? "  (against the floor)" : "");
+    }
+    free(entries);
+    return sqrt(all.reference_squares);
+}
+
+// All the steps' change to all the weights, as one vector.
+static void compare_update(Check* c, const float* start) {
+    const Params* params = &c->trainer.gpt.params;
+    Difference update = {"", 0, 0, 0};
+    for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
+        float* ours = params_gather(params, t, FIELD_MASTER);
+        const double* theirs = start ? twin_of(c, t)->master : NULL;
+        for (int64_t i = 0; theirs && i < t->shape.rows * t->shape.cols; i++, start++) {
+            add_difference(&update, (double)ours[i] - *start, theirs[i] - *start);
+        }
+        free(ours);
+    }
+    double error = sqrt(update.error_squares / fmax(update.reference_squares, 1e-300));
+    verdict(c, "update of all weights", error, c->tolerance.update, "");
+}
+
+// Ranks that hold the same weights must hold the same bits, or they will drift apart.
+static void compare_replicas(Check* c) {
+    const Params* params = &c->trainer.gpt.params;
+    const Group* tp = &c->trainer.mesh.tp;
+    int differing = 0;
+    for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
+        const int64_t bytes = t->size * (int64_t)sizeof(floatX);
+        void* weight = host_alloc(bytes);
+        device_download(weight, t->weight, bytes);
+        const double hash = (double)(hash_bytes(0, weight, bytes) >> 12);  // exact as a double
+        free(weight);
+        const int parts = t->split == SPLIT_ROWS || t->split == SPLIT_COLS ? tp->size : 1;
+        for (int part = 0; part < parts; part++) {
+            const bool mine = part == tp->rank % parts;
+            differing += job_max(mine ? hash : 0) != hash && mine;
+        }
+    }
+    verdict(c, "tensors whose replicas differ", job_max(differing), 0, "");
+}
+
+// ---------------------------------------------------------------------------------------------
+
+// Frequent and rare tokens, as in text, and with --doc-mask about four documents a row.
+static TokenStream made_up_tokens(const Options* o) {
+    const int64_t count = o->steps * o->tokens_per_step + 1;
+    int32_t* tokens = (int32_t*)host_alloc(count * (int64_t)sizeof(int32_t));
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t bits = hash64(o->seed, i);
+        const double u = (double)(bits >> 32) * 0x1p-32;
+        const int64_t other = (o->eot + 1 + (int64_t)(u * u * (double)(o->vocab - 1))) % o->vocab;
+        const bool starts = (uint32_t)bits % (o->seq_len / 4 + 2) == 0;
+        tokens[i] = (int32_t)(starts ? o->eot : other);
+    }
+    return tokens_adopt(tokens, count, o->vocab);
+}
+
+static void check_start(Check* c, char** argv) {
+    Trainer* t = &c->trainer;
+    Options* o = &t->options;
+    options_parse(o, argv, true);
+    if (o->out || o->val || o->resume) {
+        fail("test_gpt_cp neither saves nor validates; leave out -o, -j and --resume");
+    }
+    if (o->reference) {
+        checkpoint_open(&c->file, o->reference, CONTENT_GRADIENTS);
+    }
+    options_default(o, "init", o->reference ? reference_says(c, "init") : "sharp");
+    options_default(o, "steps", "1");
+    if (o->steps < 1 || (o->reference && o->steps > 1)) {
+        fail("-x %" PRId64 " cannot be checked: use -x 1, or more against float64", o->steps);
+    }
+    settings_resolve(o, &t->source, job_size());
+    trainer_start(t, o->train ? tokens_open(o->train, o->vocab) : made_up_tokens(o));
+
+    bool file_is_bf16 = o->reference && strcmp(reference_says(c, "precision"), "bf16") == 0;
+    c->tolerance = choose_tolerances(DTYPE_X == DTYPE_BF16 || file_is_bf16, o->tokens_per_step);
+}
+
+static void check_step(Check* c) {
+    Trainer* t = &c->trainer;
+    const Options* o = &t->options;
+    const bool first = t->step == 0;
+
+    compute_gradients(t);
+    const Totals ours = read_totals(&t->gpt);
+    if (first && o->dump_grads) {
+        dump_gradients(t);
+    }
+    const double loss = o->reference ? strtod(reference_says(c, "loss"), NULL) : run_float64(c);
+    if (first) {
+        say("\n%-34s %9s %9s", "", "error", "tolerance");
+    }
+    const double norm = first ? compare_gradients(c) : gpt64_grad_norm(&c->reference);
+    compare_number(c, "loss", ours.loss / (double)o->tokens_per_step, loss, c->tolerance.loss);
+    compare_number(c, "gradient norm", sqrt(ours.grad_squares), norm,
+                   first ? c->tolerance.gradient : c->tolerance.later_norm);
+
+    const Gpt64Optimizer optimizer = {optimizer_learning_rate(o, t->step), o->beta1, o->beta2,
+                                      o->weight_decay, o->clip};
+    gpt64_update(&c->reference, optimizer);
+    update_weights(t);
+}
+
+int main(int argc, char** argv) {
+    (void)argc;
+    static Check check;
+    Check* c = &check;
+    const Options* o = &c->trainer.options;
+
+    job_start();
+    check_start(c, argv);
+    float* start = NULL;
+    if (o->reference) {
+        accept_reference_file(c);
+    } else {
+        start = start_float64(c);
+    }
+    while (c->trainer.step < o->steps) {
+        check_step(c);
+    }
+    if (o->steps > 1) {
+        compare_update(c, start);
+    }
+    compare_replicas(c);
+    say("\n%s: %d of %d checks are within tolerance", c->failures ? "FAIL" : "PASS",
+        c->checks - c->failures, c->checks);
+
+    free(start);
+    gpt64_free(&c->reference);
+    safetensors_close(&c->file);
+    trainer_finish(&c->trainer);
+    job_finish();
+    return c->failures ? 2 : 0;
+}
