@@ -5,11 +5,10 @@
 #
 # CPU_FLAGS=...   the instruction set, by default this machine's
 # ONEDNN=0        the built-in matrix products, even where oneDNN is installed
-# PREFIX_DIR=...  where Open MPI and oneDNN are, by default an active conda environment
+# ONEDNN_DIR=...  the prefix that holds oneDNN, by default that of MPICC (mpicc)
 
 DEVICE ?= cpu
 CPU_FLAGS ?= $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
-PREFIX_DIR ?= $(CONDA_PREFIX)
 MPICC ?= mpicc
 CFLAGS ?= -O3 -g
 PYTHON ?= python3
@@ -28,10 +27,11 @@ ifeq ($(filter bf16 fp32,$(PRECISION)),)
 $(error PRECISION must be bf16 or fp32, not '$(PRECISION)')
 endif
 
-# A prefix serves only if its own MPI is the one in use: two toolchains' libraries do not mix.
-ifneq ($(and $(PREFIX_DIR),$(findstring $(PREFIX_DIR)/,$(shell command -v $(MPICC)))),)
-PREFIX_CFLAGS := -isystem '$(PREFIX_DIR)/include'
-PREFIX_LIBS := -L'$(PREFIX_DIR)/lib' -Wl,-rpath,'$(PREFIX_DIR)/lib'
+# Beside mpicc, as in a conda environment: libraries from two toolchains do not mix.
+ONEDNN_DIR ?= $(patsubst %/bin/mpicc,%,$(shell command -v $(MPICC)))
+ifneq ($(filter-out /usr/include/%,$(wildcard $(ONEDNN_DIR)/include/dnnl.h)),)
+PREFIX_CFLAGS := -isystem $(ONEDNN_DIR)/include
+PREFIX_LIBS := -L$(ONEDNN_DIR)/lib -Wl,-rpath,$(ONEDNN_DIR)/lib
 endif
 ifndef ONEDNN
 ONEDNN := $(if $(call compiles,dnnl.h,$(PREFIX_CFLAGS) $(PREFIX_LIBS) -ldnnl),1,0)

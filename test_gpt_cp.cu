@@ -14,9 +14,11 @@ extern "C" {
 }
 #endif
 
-// Some gradients are truly zero, so a tensor is measured against at least this share of the norm
-// that it would have if its elements were as large as the whole gradient's.
-#define FLOOR 1e-2
+// Some gradients are truly zero, such as Q's and K's under a window of 1. A tensor's "share" is the
+// norm that it would have if its elements were as large as the whole gradient's. A reference below
+// ZERO of its share is only rounding noise, and the error is then relative to FLOOR of the share.
+#define ZERO 1e-5
+#define FLOOR 1e-1
 
 typedef struct {
     double gradient;  // for each tensor and for the norm, in the first step
@@ -219,10 +221,11 @@ static double compare_gradients(Check* c) {
         free(ours);
     }
     for (const Difference* d = entries; d->name[0]; d++) {
-        double least = FLOOR * sqrt(all.reference_squares * d->elements / all.elements);
-        double norm = sqrt(d->reference_squares);
-        verdict(c, d->name, sqrt(d->error_squares) / fmax(norm, least), c->tolerance.gradient,
-                norm < least ? "  (against the floor)" : "");
+        const double share = sqrt(all.reference_squares * d->elements / all.elements);
+        const double norm = sqrt(d->reference_squares);
+        const bool zero = norm < ZERO * share;
+        verdict(c, d->name, sqrt(d->error_squares) / (zero ? FLOOR * share : norm),
+                c->tolerance.gradient, zero ? "  (zero, so against the floor)" : "");
     }
     free(entries);
     return sqrt(all.reference_squares);

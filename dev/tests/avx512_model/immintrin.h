@@ -1,0 +1,36 @@
+// Stands in for <immintrin.h>, so that the AVX-512 paths run on a processor without AVX-512: the
+// compiler splits their 16-lane vectors, and these are the only three intrinsics that they call.
+// Each follows the pseudocode in Intel's Intrinsics Guide. It proves the logic, not the speed.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef float __m512 __attribute__((vector_size(64)));
+typedef uint16_t __m512bh __attribute__((vector_size(64)));
+typedef uint16_t __m256bh __attribute__((vector_size(32)));
+typedef uint32_t model_bits __attribute__((vector_size(64)));
+
+static inline __m512 _mm512_max_ps(__m512 a, __m512 b) {
+    for (int i = 0; i < 16; i++) {
+        b[i] = a[i] > b[i] ? a[i] : b[i];
+    }
+    return b;
+}
+
+// Each lane adds the product of the upper halves, and then that of the lower halves.
+static inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+    sum += (__m512)((model_bits)a & 0xffff0000) * (__m512)((model_bits)b & 0xffff0000);
+    return sum + (__m512)((model_bits)a << 16) * (__m512)((model_bits)b << 16);
+}
+
+static inline __m256bh _mm512_cvtneps_pbh(__m512 x) {
+    const model_bits bits = (model_bits)x;
+    __m256bh result;
+    for (int i = 0; i < 16; i++) {
+        uint32_t rounded = bits[i] + 0x7fff + ((bits[i] >> 16) & 1);
+        result[i] = (uint16_t)((isnan(x[i]) ? bits[i] | 0x400000 : rounded) >> 16);
+    }
+    return result;
+}

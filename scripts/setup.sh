@@ -1,0 +1,104 @@
+#!/usr/bin/env bash
+# Installs what is missing, says so, and then runs a command with it on the PATH:
+#
+#   scripts/setup.sh [run|test|lint [COMMAND...]]
+#
+# It uses apt as root or through sudo. Otherwise it makes a conda environment, which needs no root.
+# INSTALLER=apt|conda|none chooses for it.
+set -euo pipefail
+purpose=${1:-run}
+shift $(($# > 0))
+conda_env=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/gpt_cp/env
+
+# What it is | a test for it | its packages in apt | conda-forge | dnf | Homebrew
+needs=(
+    "a C compiler|has cc gcc|build-essential|c-compiler make|gcc make|gcc"
+    "Open MPI|has_mpi|libopenmpi-dev openmpi-bin|openmpi|openmpi-devel|open-mpi"
+    "oneDNN|has_onednn|libdnnl-dev|onednn=*=omp*|onednn-devel|onednn"
+)
+case $purpose in
+run) ;;
+test) needs+=("Python|has python3|python3|python|python3|python") ;;
+lint) needs+=(
+    "Python's venv|has_venv|python3 python3-venv|python|python3|python"
+    "clang-format|has clang-format|clang-format|clang-format=14|clang-tools-extra|clang-format"
+    "clang-tidy|has clang-tidy|clang-tidy libomp-dev|clang-tools=14|clang-tools-extra|llvm"
+    "ShellCheck|has shellcheck|shellcheck|shellcheck|ShellCheck|shellcheck"
+) ;;
+*)
+    echo "usage: scripts/setup.sh [run|test|lint [COMMAND...]]" >&2
+    exit 1
+    ;;
+esac
+
+has() {
+    for program in "$@"; do command -v "$program" && return; done
+    return 1
+}
+compiles() { echo 'int main(void) { return 0; }' | "${MPICC:-mpicc}" -x c - -o /dev/null "$@"; }
+has_mpi() { has mpirun && compiles -include mpi.h -fopenmp; }
+has_venv() { python3 -c 'import ensurepip'; }
+has_onednn() {
+    local prefix=${ONEDNN_DIR:-$(dirname "$(has "${MPICC:-mpicc}")")/..}
+    [[ ${ONEDNN:-} == 0 ]] || compiles -I"$prefix/include" -include dnnl.h
+}
+
+# Prints column $1 of the needs: of those that are missing, or with "all" of every one.
+column() {
+    local need fields
+    for need in "${needs[@]}"; do
+        IFS='|' read -ra fields <<<"$need"
+        if [[ ${2:-} == all ]] || ! ${fields[1]} >/dev/null 2>&1; then echo "${fields[$1]}"; fi
+    done
+}
+packages() { column "$@" | tr ' ' '\n' | sort -u | paste -sd" " -; }
+
+install_with_apt() {
+    local sudo=() names
+    has apt-get >/dev/null || return 1
+    if ((EUID != 0)); then
+        has sudo >/dev/null && { sudo -n true 2>/dev/null || [[ -t 0 ]]; } || return 1
+        sudo=(sudo)
+    fi
+    IFS=" " read -ra names <<<"$(packages 2)"
+    echo "installing with ${sudo[*]:+sudo }apt-get: ${names[*]}"
+    "${sudo[@]}" apt-get update -qq || [[ ${#sudo[@]} == 0 ]] || sudo -n true || return 1
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${names[@]}" >/dev/null
+}
+
+# The compiler and the libraries all come from conda, since two toolchains' libraries do not mix.
+install_with_conda() {
+    local conda names verb=create
+    conda=$(has micromamba mamba conda) || return 1
+    IFS=" " read -ra names <<<"$(packages 3 all)"
+    [[ -d $conda_env/conda-meta ]] && verb=install
+    echo "installing with $(basename "$conda") into $conda_env: ${names[*]}"
+    "$conda" "$verb" -y -q -p "$conda_env" --override-channels -c conda-forge "${names[@]}" &&
+        use_conda_env
+}
+
+use_conda_env() {
+    export PATH=$conda_env/bin:$PATH
+    echo "using $conda_env; for make and mpirun by hand: export PATH=\"$conda_env/bin:\$PATH\""
+}
+
+if [[ -n $(column 0) && -x $conda_env/bin/mpicc ]]; then use_conda_env; fi
+for installer in ${INSTALLER:-apt conda}; do
+    if [[ -n $(column 0) && $installer != none ]]; then "install_with_$installer" || true; fi
+done
+
+missing=$(column 0 | paste -sd, - | sed 's/,/, /g')
+if [[ $missing == oneDNN ]]; then
+    echo "note: oneDNN could not be installed; the built-in matrix products will serve"
+elif [[ -n $missing ]]; then
+    cat >&2 <<EOF
+error: could not install $missing. Do it with one of these, and try again:
+  sudo apt-get install $(packages 2)
+  conda install -c conda-forge $(packages 3 all)
+  sudo dnf install $(packages 4) && module load mpi   (untried)
+  brew install $(packages 5)   (untried; set OMPI_CC to its gcc)
+EOF
+    exit 1
+fi
+if (($#)); then exec "$@"; fi
