@@ -143,8 +143,8 @@ static const char* reference_says(const Check* c, const char* key) {
 // A file from another model, mask, weights or batch would only give a misleading mismatch.
 static void accept_reference_file(const Check* c) {
     static const char* const settings[] = {
-        "arch",    "layers",     "channels", "heads",   "kv-heads",        "hidden",
-        "vocab",   "untied",     "norm-eps", "window",  "doc-mask",        "eot",
+        "arch",    "layers",     "channels", "heads",         "kv-heads",        "hidden",
+        "vocab",   "untied",     "norm-eps", "window",        "doc-mask",        "eot",
         "seq-len", "rope-theta", "init",     "max-positions", "tokens-per-step",
     };
     const Options* o = &c->trainer.options;
@@ -202,7 +202,8 @@ static Difference* entry_for(Difference* entries, const char* tensor) {
 // Returns the norm of the reference's whole gradient.
 static double compare_gradients(Check* c) {
     const Params* params = &c->trainer.gpt.params;
-    Difference* entries = (Difference*)host_alloc((params->count + 1) * (int64_t)sizeof(Difference));
+    Difference* entries =
+        (Difference*)host_alloc((params->count + 1) * (int64_t)sizeof(Difference));
     Difference all = {"", 0, 0, 0};
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         const int64_t size = job_rank() == 0 ? t->shape.rows * t->shape.cols : 0;

@@ -126,9 +126,9 @@ static Layer add_layer(GPT* gpt, int64_t block, const char* name, int64_t rows, 
     }
     Layer layer = {params_add(&gpt->params, prefix, "weight", rows, cols, split, init), NULL};
     if (gpt->options->arch != ARCH_LLAMA) {
-        layer.bias = params_add(&gpt->params, prefix, "bias", rows, 0,
-                                split == SPLIT_COLS ? SPLIT_NONE : split,
-                                choose_inits(gpt->options).bias);
+        layer.bias =
+            params_add(&gpt->params, prefix, "bias", rows, 0,
+                       split == SPLIT_COLS ? SPLIT_NONE : split, choose_inits(gpt->options).bias);
     }
     return layer;
 }
@@ -145,8 +145,8 @@ static void gpt_declare(GPT* gpt) {
     *params = params_make(gpt->mesh, o->zero, (int)(16 * o->layers + 5));
     w->tokens = params_add(params, "tokens.", "weight", o->vocab, C, SPLIT_ROWS, init.matrix);
     if (o->arch == ARCH_GPT2) {
-        w->positions =
-            params_add(params, "positions.", "weight", o->max_positions, C, SPLIT_ROWS, init.matrix);
+        w->positions = params_add(params, "positions.", "weight", o->max_positions, C, SPLIT_ROWS,
+                                  init.matrix);
     }
     w->blocks = (BlockWeights*)host_alloc(o->layers * (int64_t)sizeof(BlockWeights));
     for (int64_t l = 0; l < o->layers; l++) {
@@ -166,7 +166,8 @@ static void gpt_declare(GPT* gpt) {
     w->final_norm = add_layer(gpt, -1, "final_norm", C, 0, SPLIT_TOKENS, init.gain);
     w->head.weight = w->tokens;
     if (o->untied) {
-        w->head.weight = params_add(params, "head.", "weight", o->vocab, C, SPLIT_ROWS, init.matrix);
+        w->head.weight =
+            params_add(params, "head.", "weight", o->vocab, C, SPLIT_ROWS, init.matrix);
     }
 }
 
@@ -198,7 +199,7 @@ static void gpt_place(GPT* gpt, Arena* arena) {
     a->inputs = TAKE(arena, int32_t, N);
     a->targets = TAKE(arena, int32_t, N);
     a->positions = TAKE(arena, int32_t, gpt->weights.positions ? N : 0);
-    a->angles = TAKE(arena, float, gpt->weights.positions ? 0 : N * head_size);
+    a->angles = TAKE(arena, float, gpt->weights.positions ? 0 : N* head_size);
     cp_place(&gpt->cp, arena, head_size);
     for (BlockActivations* b = a->blocks; b < a->blocks + o->layers; b++) {
         b->attention_norm = place_norm(&gpt->norm, arena);
@@ -462,12 +463,12 @@ static void gpt_loss(GPT* gpt, const floatX* x, float scale) {
         linear_forward(gpt, a->logits, x + at * gpt->C, head, n);
 
         // The softmax spans the TP ranks, which exchange two numbers a token, not their logits.
-        cross_entropy_forward(a->logit_stats + tp->rank * n * 2, a->logits, a->targets + at, held, n,
-                              head.weight->rows);
+        cross_entropy_forward(a->logit_stats + tp->rank * n * 2, a->logits, a->targets + at, held,
+                              n, head.weight->rows);
         comm_all_gather(tp, a->logit_stats, n * 2, DTYPE_F32);
         comm_wait();
-        cross_entropy_backward(a->logits, a->losses, a->logit_stats, tp->size, a->targets + at, held,
-                               scale, n, head.weight->rows);
+        cross_entropy_backward(a->logits, a->losses, a->logit_stats, tp->size, a->targets + at,
+                               held, scale, n, head.weight->rows);
         if (tp->rank == 0) {
             add_sum(&gpt->totals->loss, a->losses, n);
         }
@@ -557,7 +558,8 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     }
     t->attention_flops = 0;
     for (int64_t row = first; row < end; row += stride) {
-        dataloader_fill(data, inputs, targets, o->batch, pitch, row + t->mesh.dp.rank * o->batch, end);
+        dataloader_fill(data, inputs, targets, o->batch, pitch, row + t->mesh.dp.rank * o->batch,
+                        end);
         cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, inputs, targets, mask);
         progress_micro_batch((row - first) / stride, gpt_attention_flops(gpt, train));
         t->attention_flops += gpt_attention_flops(gpt, train);
@@ -639,7 +641,8 @@ static void trainer_start(Trainer* t, TokenStream tokens) {
     report_start(o, &t->mesh, &t->gpt.size, &t->train, o->val ? &t->val : NULL);
     gpt_allocate(&t->gpt);
     if (t->source.file) {
-        checkpoint_load(&t->gpt.params, &t->source, t->resumed ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
+        checkpoint_load(&t->gpt.params, &t->source,
+                        t->resumed ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
         say("%s %s", t->resumed ? "resumes  from" : "weights  from", t->source.path);
     } else {
         params_initialize(&t->gpt.params, o->seed);
@@ -673,7 +676,8 @@ static double gpt_matmul_flops(const GPT* gpt) {
     double weights = 0;
     for (const Tensor* t = gpt->params.tensors; t < gpt->params.tensors + gpt->params.count; t++) {
         bool only_looked_up = t == w->positions || (t == w->tokens && t != w->head.weight);
-        weights += t->shape.dims == 2 && !only_looked_up ? (double)(t->shape.rows * t->shape.cols) : 0;
+        weights +=
+            t->shape.dims == 2 && !only_looked_up ? (double)(t->shape.rows * t->shape.cols) : 0;
     }
     return 6 * weights;
 }

@@ -169,8 +169,7 @@ static const char TEST_USAGE[] =
     "  ./train_gpt_cp -i book.txt -t 128K -x 1 --init sharp --dump-grads one.safetensors\n"
     "  mpirun -np 2 ./test_gpt_cp -i book.txt -t 128K --cp 2 --reference one.safetensors";
 
-#define EACH_FLAG(f) \
-    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++)
+#define EACH_FLAG(f) for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++)
 
 static const Flag* find_flag(const char* name, size_t length) {
     EACH_FLAG(f) {
@@ -288,8 +287,9 @@ static void print_help(bool is_test) {
                  f->letter && f->kind != SWITCH ? f->letter : ' ', f->name, f->argument);
         const char* preset = f->kind == SWITCH ? "off" : f->preset;
         int derived = *preset == '(';
-        say("  %-26s%s %s [%.*s]", usage, strlen(usage) > 26 ? "\n                            " : "",
-            f->help, (int)strlen(preset) - 2 * derived, preset + derived);
+        say("  %-26s%s %s [%.*s]", usage,
+            strlen(usage) > 26 ? "\n                            " : "", f->help,
+            (int)strlen(preset) - 2 * derived, preset + derived);
     }
 }
 
@@ -445,9 +445,10 @@ void options_inherit(Options* o, const Safetensors* file, bool resume) {
         if (f->role == TUNABLE) {
             say("note: --%s changes from %s to %s", f->name, saved, mine.text);
         } else {
-            fail("--%s %s differs from the %s in %s; leave the flag out%s", f->name, mine.text, saved,
-                 file->path,
-                 f->role == SHAPE ? "" : ", or start a new run from that file with -e and a new -o");
+            fail(
+                "--%s %s differs from the %s in %s; leave the flag out%s", f->name, mine.text,
+                saved, file->path,
+                f->role == SHAPE ? "" : ", or start a new run from that file with -e and a new -o");
         }
     }
     free(source);

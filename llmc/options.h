@@ -48,7 +48,7 @@ void options_free(Options* o);
 
 // Flags go by their long name without the dashes, such as "seq-len".
 bool options_given(const Options* o, const char* name);
-ShortText options_text(const Options* o, const char* name);            // of a number or a choice
+ShortText options_text(const Options* o, const char* name);             // of a number or a choice
 void options_default(Options* o, const char* name, const char* value);  // unless it was given
 
 // Records the settings that make the run what it is. The layout is not among them.

@@ -30,7 +30,7 @@ void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
         o->channels, o->heads, o->kv_heads, o->channels / o->heads, o->hidden, o->vocab);
 
     char cp[96] = "";
-    const char* transport = o->cp_scheme == SCHEME_RING  ? "ring"
+    const char* transport = o->cp_scheme == SCHEME_RING   ? "ring"
                             : o->cp_comm == TRANSPORT_P2P ? "megatron p2p"
                                                           : "megatron allgather";
     if (mesh->ring.size > 1) {

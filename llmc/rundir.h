@@ -5,7 +5,8 @@
 
 #include "base.h"
 
-// Paths, for the caller to free. All ranks ask for the newest together; it is NULL if there is none.
+// Paths, for the caller to free. All ranks ask for the newest together; it is NULL if there is
+// none.
 char* rundir_checkpoint_path(const char* dir, int64_t step);
 char* rundir_newest_checkpoint(const char* dir);
 

@@ -165,7 +165,8 @@ static StoredTensor parse_tensor(Parser* p, const char* name) {
             free(dtype);
         } else if (strcmp(key, "shape") == 0) {
             for (tensor.shape.dims = 0; more(p, tensor.shape.dims, "[]"); tensor.shape.dims++) {
-                *(tensor.shape.dims == 0 ? &tensor.shape.rows : &tensor.shape.cols) = parse_count(p);
+                *(tensor.shape.dims == 0 ? &tensor.shape.rows : &tensor.shape.cols) =
+                    parse_count(p);
             }
         } else if (strcmp(key, "data_offsets") == 0) {
             expect(p, '[');

@@ -22,7 +22,7 @@ test) needs+=("Python|has python3|python3|python|python3|python") ;;
 lint) needs+=(
     "Python's venv|has_venv|python3 python3-venv|python|python3|python"
     "clang-format|has clang-format|clang-format|clang-format=14|clang-tools-extra|clang-format"
-    "clang-tidy|has clang-tidy|clang-tidy libomp-dev|clang-tools=14|clang-tools-extra|llvm"
+    "clang-tidy|has_tidy|clang clang-tidy libomp-dev|clangxx=14 clang-tools=14|clang clang-tools-extra|llvm"
     "ShellCheck|has shellcheck|shellcheck|shellcheck|ShellCheck|shellcheck"
 ) ;;
 *)
@@ -38,6 +38,7 @@ has() {
 compiles() { echo 'int main(void) { return 0; }' | "${MPICC:-mpicc}" -x c - -o /dev/null "$@"; }
 has_mpi() { has mpirun && compiles -include mpi.h -fopenmp; }
 has_venv() { python3 -c 'import ensurepip'; }
+has_tidy() { has clang-tidy && clang++ -fopenmp -fsyntax-only -include omp.h -x c++ /dev/null; }
 has_onednn() {
     local prefix=${ONEDNN_DIR:-$(dirname "$(has "${MPICC:-mpicc}")")/..}
     [[ ${ONEDNN:-} == 0 ]] || compiles -I"$prefix/include" -include dnnl.h

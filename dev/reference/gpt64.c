@@ -91,7 +91,8 @@ static void declare(Gpt64* gpt, int64_t block, const char* layer, const char* pa
     t->v = t->m + size;
 }
 
-static void declare_layer(Gpt64* gpt, int64_t block, const char* layer, int64_t rows, int64_t cols) {
+static void declare_layer(Gpt64* gpt, int64_t block, const char* layer, int64_t rows,
+                          int64_t cols) {
     declare(gpt, block, layer, "weight", rows, cols);
     if (!gpt->config.llama) {
         declare(gpt, block, layer, "bias", rows, 0);
@@ -351,7 +352,8 @@ static void attention_backward(const Row* row, const Node* y) {
 }
 
 static Node* attention(Row* row, Node* q, Node* k, Node* v) {
-    Node* y = new_node(row, NULL, q->width, (Node){.in = {q, k, v}, .backward = attention_backward});
+    Node* y =
+        new_node(row, NULL, q->width, (Node){.in = {q, k, v}, .backward = attention_backward});
     attend(row, y, false);
     return y;
 }
@@ -515,6 +517,7 @@ double gpt64_flops(const Gpt64Config* c, int64_t length) {
 }
 
 double gpt64_bytes(const Gpt64Config* c, int64_t length) {
-    int64_t a_token = c->layers * (12 * c->channels + (c->llama ? 3 : 2) * c->hidden) + 2 * c->vocab;
+    int64_t a_token =
+        c->layers * (12 * c->channels + (c->llama ? 3 : 2) * c->hidden) + 2 * c->vocab;
     return 8 * (5 * matrix_weights(c) + (double)length * (double)a_token);
 }

@@ -10,8 +10,12 @@ typedef struct {
 
 static Case make_case(AttentionShape s, MaskKind mask) {
     const int64_t n = s.tokens;
-    Case c = {s, twin(X, n * s.heads * s.head_size, 2), twin(X, 2 * n * s.kv_heads * s.head_size, 2),
-              twin(I32, n, 0), twin(I32, n, 0), twin(F32, n * s.heads * s.head_size, NAN),
+    Case c = {s,
+              twin(X, n * s.heads * s.head_size, 2),
+              twin(X, 2 * n * s.kv_heads * s.head_size, 2),
+              twin(I32, n, 0),
+              twin(I32, n, 0),
+              twin(F32, n * s.heads * s.head_size, NAN),
               twin(F32, n * s.heads, NAN)};
     int64_t first = 0;
     int64_t end = 0;
@@ -52,7 +56,7 @@ static double score(const Case* c, int64_t row, int64_t j) {
     return dot(c->q.want + row * hs, c->kv.want + key_at(&c->shape, row, j), hs) / sqrt(hs);
 }
 
-#define EACH_KEY(c, row, j)                                          \
+#define EACH_KEY(c, row, j)                                              \
     for (int64_t j = (int64_t)(c)->first.want[(row) / (c)->shape.heads]; \
          j < (int64_t)(c)->end.want[(row) / (c)->shape.heads]; j++)
 
@@ -108,11 +112,16 @@ static void check_backward(const Case* c) {
                        c->kv.device, ranges_of(c), &c->shape);
     expect_close("dq", dq, fmax(ROUNDING, 2e-6));
     expect_close("dkv", dkv, fmax(ROUNDING, 2e-6));
+}
 
-    for (int64_t row = 0; row < c->lse.count; row++) {
-        delta.want[row] = dot(dout.want + row * hs, c->q.want + row * hs, hs);
+static void check_delta(int64_t count, int head_size) {
+    Twin dout = twin(X, count * head_size, 1);
+    Twin out = twin(X, count * head_size, 1);
+    Twin delta = twin(F32, count, NAN);
+    for (int64_t row = 0; row < count; row++) {
+        delta.want[row] = dot(dout.want + row * head_size, out.want + row * head_size, head_size);
     }
-    attention_delta(delta.device, dout.device, c->q.device, c->lse.count, hs);
+    attention_delta(delta.device, dout.device, out.device, count, head_size);
     expect_close("delta", delta, EXACT);
 }
 
@@ -151,9 +160,9 @@ static void check_extreme(double level) {
 
 int main(void) {
     const AttentionShape shapes[] = {
-        {1, 1, 1, 8, 1, 0},    {63, 2, 2, 16, 1, 0},  {65, 4, 1, 24, 4, 0},  {97, 3, 2, 40, 3, 2},
-        {128, 2, 1, 64, 2, 0}, {193, 1, 1, 128, 4, 3}, {200, 1, 1, 104, 1, 0}, {513, 2, 2, 32, 2, 1},
-        {1201, 1, 1, 8, 1, 0},
+        {1, 1, 1, 8, 1, 0},     {63, 2, 2, 16, 1, 0},  {65, 4, 1, 24, 4, 0},
+        {97, 3, 2, 40, 3, 2},   {128, 2, 1, 64, 2, 0}, {193, 1, 1, 128, 4, 3},
+        {200, 1, 1, 104, 1, 0}, {513, 2, 2, 32, 2, 1}, {1201, 1, 1, 8, 1, 0},
     };
     job_start();
     backend_start(0, NULL);
@@ -162,6 +171,7 @@ int main(void) {
         Case c = make_case(shapes[i / MASKS], (MaskKind)(i % MASKS));
         check_forward(&c, ROUNDING);
         check_backward(&c);
+        check_delta(77, c.shape.head_size);
         check_merge(&c, (double)draw_below(c.shape.tokens), ROUNDING);
         release_twins();
     }

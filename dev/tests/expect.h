@@ -8,15 +8,15 @@
 
 static int expectations, disappointments;
 
-#define EXPECT(condition, ...)                           \
-    do {                                                 \
-        expectations++;                                  \
-        if (!(condition)) {                              \
-            disappointments++;                           \
+#define EXPECT(condition, ...)                            \
+    do {                                                  \
+        expectations++;                                   \
+        if (!(condition)) {                               \
+            disappointments++;                            \
             printf("%s:%d: FAILED ", __FILE__, __LINE__); \
-            printf(__VA_ARGS__);                         \
-            putchar('\n');                               \
-        }                                                \
+            printf(__VA_ARGS__);                          \
+            putchar('\n');                                \
+        }                                                 \
     } while (0)
 
 static inline int expect_status(void) {

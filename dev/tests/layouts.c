@@ -41,7 +41,8 @@ static void check_ranges(const Layout* layout, Mask mask) {
             right = right && (i == 0 || (first[i] >= first[i - 1] && end[i] >= end[i - 1] &&
                                          query > layout_token(layout, mine, i - 1)));
             for (int64_t j = 0; j < layout->tokens; j++) {
-                bool seen = sees(query, layout_token(layout, theirs, j), layout, mask, inputs, targets);
+                bool seen =
+                    sees(query, layout_token(layout, theirs, j), layout, mask, inputs, targets);
                 right = right && seen == (j >= first[i] && j < end[i]);
             }
         }

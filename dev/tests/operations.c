@@ -65,7 +65,8 @@ static void check_norm(int64_t n, int64_t C, bool center) {
             dgain.want[c] += dy * z;
             dbias.want[c] += center ? dy : 0;
             for (int64_t j = 0; j < C; j++) {  // row c of the Jacobian
-                double slope = (c == j) - (center + z * (sum.want[at + j] - mean) * rstd) / (double)C;
+                double slope =
+                    (c == j) - (center + z * (sum.want[at + j] - mean) * rstd) / (double)C;
                 dsum.want[at + j] += dy * gain.want[c] * rstd * slope;
             }
         }
@@ -194,8 +195,8 @@ static void check_cross_entropy(int64_t n, int64_t width, double scale) {
         const IdRange held = {min64(part * width, vocab), clamp64(vocab - part * width, 0, width)};
         floatX* mine = (floatX*)logits.device + part * n * width;
         if (i < PARTS) {
-            cross_entropy_forward((float*)stats.device + part * n * 2, mine, targets.device, held, n,
-                                  width);
+            cross_entropy_forward((float*)stats.device + part * n * 2, mine, targets.device, held,
+                                  n, width);
         } else {
             cross_entropy_backward(mine, losses.device, stats.device, PARTS, targets.device, held,
                                    0.25F, n, width);
@@ -225,7 +226,8 @@ static void check_update(int64_t count, float clip) {
         m.want[i] = s.beta1 * m.want[i] + (1 - s.beta1) * g;
         v.want[i] = (1 - s.beta2) * g * g;
         master.want[i] *= 1 - s.lr * s.weight_decay;
-        master.want[i] -= s.lr * m.want[i] / s.correction1 / (sqrt(v.want[i] / s.correction2) + s.eps);
+        master.want[i] -=
+            s.lr * m.want[i] / s.correction1 / (sqrt(v.want[i] / s.correction2) + s.eps);
         weight.want[i] = master.want[i];
         cast.want[i] = x_to_float(float_to_x((float)grad.want[i]));
     }

@@ -68,8 +68,8 @@ static inline void expect_close(const char* what, Twin t, double tolerance) {
         squares += isinf(t.want[i]) ? 0 : t.want[i] * t.want[i];
     }
     free(host);
-    EXPECT(sqrt(errors) <= tolerance * sqrt(squares), "%s (%d elements): error %.2e, over %.0e", what,
-           (int)t.count, sqrt(errors / squares), tolerance);
+    EXPECT(sqrt(errors) <= tolerance * sqrt(squares), "%s (%d elements): error %.2e, over %.0e",
+           what, (int)t.count, sqrt(errors / squares), tolerance);
 }
 
 // Checks the guards of all the twins, and frees them.

@@ -28,7 +28,8 @@ AttentionShape ulysses_shape(const ContextParallel* cp, int head_size) {
     Heads q = heads_of(cp, cp->ulysses->rank, cp->heads);
     Heads kv = heads_of(cp, cp->ulysses->rank, cp->kv_heads);
     int group = cp->heads / cp->kv_heads;
-    return (AttentionShape){cp->layout.tokens, q.count, kv.count, head_size, group, q.first % group};
+    return (AttentionShape){cp->layout.tokens, q.count, kv.count,
+                            head_size,         group,   q.first % group};
 }
 
 void ulysses_place(ContextParallel* cp, Arena* arena) {
@@ -38,7 +39,7 @@ void ulysses_place(ContextParallel* cp, Arena* arena) {
         kv_copies += heads_of(cp, rank, cp->kv_heads).count;
     }
     int64_t head_bytes = max64(cp->heads * (int64_t)sizeof(floatX), kv_copies * 4);
-    cp->exchange.packed = TAKE(arena, char, head * head_bytes);
+    cp->exchange.packed = TAKE(arena, char, head* head_bytes);
     cp->exchange.local.q = TAKE(arena, floatX, head * cp->heads);
     cp->exchange.local.kv = TAKE(arena, floatX, 2 * head * cp->kv_heads);
     cp->exchange.local_dkv = TAKE(arena, float, 2 * head * cp->kv_heads);
@@ -78,7 +79,8 @@ static void scatter(ContextParallel* cp, void* held, const void* local, const Ex
 }
 
 // held -> local. With `add`, the data are floats, and are added to `local`.
-static void gather(ContextParallel* cp, void* local, const void* held, const Exchange* e, bool add) {
+static void gather(ContextParallel* cp, void* local, const void* held, const Exchange* e,
+                   bool add) {
     comm_all_to_all(cp->ulysses, cp->exchange.packed, e->local_bytes, held, e->held_bytes);
     comm_wait();
     const char* piece = cp->exchange.packed;

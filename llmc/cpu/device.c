@@ -21,7 +21,8 @@ void backend_start(int threads, void (*on_progress)(double flops)) {
     cpu.on_progress = on_progress;
     cpu.scratch = device_alloc((int64_t)threads * THREAD_SCRATCH_BYTES);
     snprintf(cpu.description, sizeof cpu.description, "CPU, %s, %d thread%s a rank, %s, %s",
-             PRECISION_NAME, threads, threads == 1 ? "" : "s", attention_describe(), onednn_start());
+             PRECISION_NAME, threads, threads == 1 ? "" : "s", attention_describe(),
+             onednn_start());
 }
 
 void backend_finish(void) {
@@ -44,7 +45,8 @@ void heartbeat(double flops) {
     if (omp_get_thread_num() == 0) {
         comm_poll();
         if (flops > 0 && cpu.on_progress) {
-            cpu.on_progress((double)__atomic_exchange_n(&cpu.unreported_flops, 0, __ATOMIC_RELAXED));
+            cpu.on_progress(
+                (double)__atomic_exchange_n(&cpu.unreported_flops, 0, __ATOMIC_RELAXED));
         }
     }
 }

@@ -29,8 +29,8 @@ static void gemm_tile(const Gemm* g, void* c, const floatX* a, const floatX* b, 
     for (int64_t k = 0; k < g->depth; k += DEPTH) {
         int depth = (int)min64(DEPTH, g->depth - k);
         int words = (int)ceil_div(depth, PER_WORD);
-        Product p = {NULL, COLS, k ? w->ones : NULL, w->a, words, 1, w->b, STRIP, even_rows, 0,
-                     words};
+        Product p = {NULL, COLS,  k ? w->ones : NULL, w->a, words, 1,
+                     w->b, STRIP, even_rows,          0,    words};
         if (g->a_transposed) {
             pack_across(w->a, ROWS, a + k * g->rows + row, g->rows, 1, depth, depth, rows);
             p.a_row = 1;
@@ -44,7 +44,8 @@ static void gemm_tile(const Gemm* g, void* c, const floatX* a, const floatX* b, 
                 const floatX* strip = b + (col + j) * g->depth + k;
                 pack_across(w->b, STRIP, strip, 1, g->depth, depth, depth, width);
             } else {
-                pack_across(w->b, STRIP, b + k * g->cols + col + j, g->cols, 1, depth, depth, width);
+                pack_across(w->b, STRIP, b + k * g->cols + col + j, g->cols, 1, depth, depth,
+                            width);
             }
             p.c = w->c + j;
             p.cols = (int)round_up(width, LANES);

@@ -156,7 +156,8 @@ bool onednn_gemm(const Gemm* gemm, void* c, const floatX* a, const floatX* b, co
     if (!kernel->primitive) {
         return false;
     }
-    static const int roles[OPERANDS] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_BIAS};
+    static const int roles[OPERANDS] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
+                                        DNNL_ARG_BIAS};
     void* data[OPERANDS] = {(void*)a, (void*)b, c, (void*)bias};
     dnnl_exec_arg_t args[OPERANDS];
     int count = bias ? OPERANDS : BIAS;

@@ -1,0 +1,168 @@
+"""What the tests share: cases, builds, running the programs, and reading what they write."""
+
+import array
+import json
+import os
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+import threading
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SMALL = "--channels 32 --heads 2"  # a model for tests that are not about arithmetic
+
+
+class Skip(Exception):
+    """A test raises it where this machine lacks something."""
+
+
+def cases(*values):
+    """Runs the test once for each value. A test's first argument is always an empty folder."""
+
+    def mark(function):
+        function.cases = values
+        return function
+
+    return mark
+
+
+class Result:
+    def __init__(self, command, process):
+        self.command, self.status = shlex.join(command), process.returncode
+        self.out, self.err = process.stdout, process.stderr
+
+    def __str__(self):
+        return f"$ {self.command}\n{self.out}{self.err}(exit status {self.status})"
+
+    def succeeds(self):
+        assert self.status == 0, self
+        return self
+
+    def refuses(self, *phrases):
+        """One error message, which holds all the phrases."""
+        errors = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert self.status == 1 and len(errors) == 1, self
+        assert all(phrase in errors[0] for phrase in phrases), f"wanted {phrases} in\n{self}"
+        return self
+
+    def passes(self):
+        assert self.status == 0 and "\nPASS: " in self.out, self
+        return self
+
+    def mismatches(self):
+        assert self.status == 2 and "\nFAIL: " in self.out, self
+        return self
+
+    def errors(self):
+        """The table that test_gpt_cp prints, for the tensors."""
+        rows = re.findall(r"^(\S+\.(?:weight|bias)) +(\S+) ", self.out, re.MULTILINE)
+        assert rows, self
+        return {name: float(error) for name, error in rows}
+
+
+def run(*words, cwd=ROOT, timeout=300, env=None):
+    """Strings are split as a shell would, and paths and numbers are one word each.
+
+    Tests run side by side, so a program gets one thread unless `env` unsets that with None.
+    """
+    command = [
+        w for word in words for w in (shlex.split(word) if type(word) is str else [str(word)])
+    ]
+    inherited = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MAKELEVEL")}
+    merged = inherited | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"} | (env or {})
+    process = subprocess.run(
+        command,
+        cwd=cwd,
+        env={key: value for key, value in merged.items() if value is not None},
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    return Result(command, process)
+
+
+_locks, _built = {}, set()
+
+
+def build(precision, name=None, *variables, targets="programs dev-programs"):
+    """Builds once in a run, and returns the folder. `variables` are NAME=value for make."""
+    folder = Path("build") / (f"test-{name}-{precision}" if name else f"cpu-{precision}")
+    with _locks.setdefault(folder, threading.Lock()):
+        if folder not in _built:
+            goals = targets.replace("@", f"{folder}/")
+            settings = [shlex.quote(variable) for variable in variables]
+            run(
+                f"make -j2 DEVICE=cpu PRECISION={precision} BUILD={folder}", *settings, goals
+            ).succeeds()
+            _built.add(folder)
+    return ROOT / folder
+
+
+def launch(program, *flags, ranks=1, **options):
+    launcher = [ROOT / "scripts/mpirun.sh", ranks] if ranks > 1 else []
+    return run(*launcher, program, *flags, **options)
+
+
+def train(*flags, precision="fp32", **options):
+    return launch(build(precision) / "train_gpt_cp", *flags, **options)
+
+
+def check(*flags, precision="fp32", **options):
+    return launch(build(precision) / "test_gpt_cp", *flags, **options)
+
+
+def mutant(folder, path, old, new):
+    """Builds test_gpt_cp in fp32 from a copy of the sources with one fault in it."""
+    built = build("fp32")
+    for name in ("llmc", "dev/reference", built.relative_to(ROOT)):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("Makefile", "train_gpt_cp.cu", "test_gpt_cp.cu"):
+        shutil.copy2(ROOT / name, folder / name)
+    source = (folder / path).read_text()
+    assert source.count(old) == 1, f"{path} no longer has exactly one {old!r}"
+    (folder / path).write_text(source.replace(old, new))
+    run("make DEVICE=cpu PRECISION=fp32 build/cpu-fp32/test_gpt_cp", cwd=folder).succeeds()
+    return folder / "build/cpu-fp32/test_gpt_cp"
+
+
+def source_text(folder, length=20000):
+    """A text file: the project's own sources, repeated as needed."""
+    text = b"".join(path.read_bytes() for path in sorted((ROOT / "llmc").glob("*.c")))
+    path = folder / f"text{length}.txt"
+    path.write_bytes((text * (length // len(text) + 1))[:length])
+    return path
+
+
+def read_log(folder, key="loss"):
+    lines = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
+
+
+def checkpoint(folder, step):
+    return folder / f"step_{step:08d}.safetensors"
+
+
+def read_safetensors(path):
+    """Returns the metadata, and each tensor as its shape and its values."""
+    data = path.read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    header, body = json.loads(data[8 : 8 + length]), data[8 + length :]
+    metadata, tensors, at = header.pop("__metadata__"), {}, 0
+    for name, entry in header.items():
+        assert entry["dtype"] == "F32" and entry["data_offsets"][0] == at, name
+        begin, at = entry["data_offsets"]
+        tensors[name] = (entry["shape"], array.array("f", body[begin:at]))
+    assert at == len(body)
+    return metadata, tensors
+
+
+def close(ours, theirs, tolerance):
+    """By relative L2 error."""
+    assert len(ours) == len(theirs) > 0
+    error = sum((a - b) ** 2 for a, b in zip(ours, theirs))
+    return error <= tolerance**2 * sum(b * b for b in theirs)

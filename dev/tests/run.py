@@ -1,0 +1,56 @@
+"""Runs the functions test_* of the files test_*.py, or with --long of long_*.py.
+
+Other arguments choose the tests whose names contain one of them.
+"""
+
+import importlib
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness import Skip
+
+
+def collect(prefix):
+    for path in sorted(Path(__file__).parent.glob(f"{prefix}_*.py")):
+        for name, function in vars(importlib.import_module(path.stem)).items():
+            if name.startswith("test_"):
+                for case in getattr(function, "cases", [()]):
+                    args = case if isinstance(case, tuple) else (case,)
+                    label = " | ".join(str(arg)[:110] for arg in args[:3])
+                    yield f"{path.stem[5:]}.{name[5:]} {label}".strip(), function, args
+
+
+def run_one(test):
+    label, function, args = test
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="gpt_cp ") as folder:
+        try:
+            note = function(Path(folder), *args)
+            outcome, detail = "passed", f": {note}" if note else ""
+        except Skip as reason:
+            outcome, detail = "skipped", f": {reason}"
+        except Exception:
+            outcome, detail = "failed", "\n" + traceback.format_exc()
+    print(f"{outcome:8}{time.monotonic() - start:5.1f}s  {label}{detail}\n", end="", flush=True)
+    return outcome
+
+
+def main():
+    long = "--long" in sys.argv
+    wanted = [arg for arg in sys.argv[1:] if arg != "--long"] or [""]
+    tests = [t for t in collect("long" if long else "test") if any(w in t[0] for w in wanted)]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    with ThreadPoolExecutor(1 if long else min(cores, 8)) as pool:
+        counts = Counter(pool.map(run_one, tests))
+    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
+    return 1 if counts["failed"] or not counts["passed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

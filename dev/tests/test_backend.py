@@ -1,0 +1,113 @@
+"""The CPU back end against float64, on every vector path that this machine can run."""
+
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from harness import ROOT, SMALL, Skip, build, cases, checkpoint, launch, run, source_text, train
+
+PRECISIONS = ("fp32", "bf16")
+KERNEL_TESTS = "@dev/tests/attention @dev/tests/operations @test_gpt_cp"
+AVX512 = "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma"
+MODEL = "-march=native -Wno-psabi -isystem dev/tests/avx512_model -D__AVX512F__"
+
+# name: the processor flag that it needs, the compiler flags, and how the back end describes itself
+X86_PATHS = {
+    "sse2": ("sse2", "-march=x86-64", "128-bit vectors,"),
+    "avx2": ("avx2", "-mavx2 -mfma", "AVX2,"),
+    "avx512": ("avx512vl", AVX512, "AVX-512,"),
+    "avx512-bf16": ("avx512_bf16", f"{AVX512} -mavx512bf16", "AVX-512 with bf16"),
+    "avx512-modelled": ("avx2", MODEL, "AVX-512,"),
+    "avx512-bf16-modelled": ("avx2", f"{MODEL} -D__AVX512BF16__", "AVX-512 with bf16"),
+}
+
+
+def processor_flags():
+    if platform.machine() != "x86_64" or sys.platform != "linux":
+        raise Skip("this is not x86-64 Linux")
+    return Path("/proc/cpuinfo").read_text().split()
+
+
+def check_kernels(folder, description, *emulator):
+    for program in ("attention", "operations"):
+        result = run(*emulator, folder / "dev/tests" / program).succeeds()
+        assert description in result.out, result
+    run(*emulator, folder / "test_gpt_cp", "-t 200 --channels 48 --layers 1 --doc-mask").passes()
+
+
+@cases(*PRECISIONS)
+def test_as_built_here(tmp, precision):
+    check_kernels(build(precision), precision)
+
+
+@cases(*[(name, p) for name in X86_PATHS for p in PRECISIONS if "bf16" not in name or p == "bf16"])
+def test_vector_path(tmp, name, precision):
+    needed, flags, description = X86_PATHS[name]
+    if "modelled" in name and X86_PATHS[name.removesuffix("-modelled")][0] in processor_flags():
+        raise Skip("the real instructions are tested instead")
+    variables = f"CPU_FLAGS={flags}", "ONEDNN=0"
+    if needed not in processor_flags():
+        build(precision, name, *variables, targets="@llmc/cpu/attention.o @llmc/cpu/matmul.o")
+        raise Skip(f"it compiles, but this processor has no {needed}")
+    check_kernels(build(precision, name, *variables, targets=KERNEL_TESTS), description)
+
+
+@cases(*PRECISIONS)
+def test_neon_emulated(tmp, precision):
+    """One rank never calls MPI, so the program links without an Arm build of it."""
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        raise Skip("it needs gcc-aarch64-linux-gnu and qemu-user")
+    mpi = run("mpicc --showme:compile").succeeds().out.strip()
+    variables = [
+        "MPICC=aarch64-linux-gnu-gcc " + mpi,
+        "CPU_FLAGS=-march=armv8-a",
+        "LDFLAGS=-static -Wl,--unresolved-symbols=ignore-all",
+        "ONEDNN=0",
+    ]
+    check_kernels(
+        build(precision, "neon", *variables, targets=KERNEL_TESTS), "NEON", "qemu-aarch64"
+    )
+
+
+@cases("finite_differences", "layouts")
+def test_program(tmp, name):
+    run(build("fp32") / "dev/tests" / name).succeeds()
+
+
+@cases((2, "fp32", "none"), (3, "bf16", "none"), (3, "fp32", "emulated"))
+def test_transfers(tmp, ranks, precision, single_copy):
+    env = {"OMPI_MCA_btl_vader_single_copy_mechanism": single_copy}
+    launch(build(precision) / "dev/tests/transfers", ranks=ranks, env=env).succeeds()
+
+
+def test_threads_do_not_change_the_bits(tmp):
+    """With our own matrix products: oneDNN promises the same bits only for the same threads."""
+    processor_flags()
+    folder = build("fp32", "builtin", "ONEDNN=0", targets="@train_gpt_cp")
+    for threads in (1, 3):
+        flags = f"{SMALL} --kv-heads 1 -t 3000 -x 2 --threads {threads} -o"
+        run(folder / "train_gpt_cp", "-i", source_text(tmp), flags, tmp / str(threads)).succeeds()
+    assert checkpoint(tmp / "1", 2).read_bytes() == checkpoint(tmp / "3", 2).read_bytes()
+
+
+def threads_of(result):
+    return int(re.search(r"(\d+) threads? a rank", result.succeeds().out)[1])
+
+
+def test_ranks_divide_the_cores(tmp):
+    """Under mpirun's own defaults, which bind a lone rank to one core."""
+    flags = "-i", source_text(tmp), SMALL, "-t 16 -x 1"
+    env = {"OMP_NUM_THREADS": None}
+    cores = threads_of(train(*flags, env=env))
+    if sys.platform == "linux" and not Path("/sys/fs/cgroup/cpu.max").exists():
+        assert cores == len(os.sched_getaffinity(0))
+    program = build("fp32") / "train_gpt_cp"
+    mpirun = "mpirun --allow-run-as-root --mca plm_rsh_agent false -np 1"
+    assert threads_of(run(mpirun, program, *flags, env=env)) >= cores
+    assert threads_of(run(ROOT / "scripts/mpirun.sh", 1, program, *flags, env=env)) == cores
+    assert threads_of(train(*flags, ranks=2, env=env)) == max(1, cores // 2)
+    assert threads_of(train(*flags, ranks=2, env={"OMP_NUM_THREADS": "3"})) == 3
+    assert threads_of(train(*flags, "--threads 5", env={"OMP_NUM_THREADS": "3"})) == 5

@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Trains on text at a short context, and then continues at 128K with each row split over ranks.
+#
+#   scripts/demo.sh [DATA]      by default on this project's own source
+#
+# RANKS (2) is the number of ranks, OUT (a new folder in runs/) is where the runs go, and MODEL
+# replaces the model's flags, as token shards need: MODEL='--vocab 50257'.
+set -euo pipefail
+data=${1:-}
+if [[ -n $data && ! -f $data ]]; then
+    echo "error: DATA=$data is not a file" >&2
+    exit 1
+fi
+[[ -z $data || $data == /* ]] || data=$PWD/$data
+cd "$(dirname "$0")/.."
+ranks=${RANKS:-2}
+
+show() {
+    echo "\$ mpirun -np $ranks $*"
+    scripts/mpirun.sh "$ranks" "$@"
+}
+
+make --no-print-directory -j4 all
+mkdir -p runs
+out=${OUT:-$(mktemp -d "runs/demo-$(date +%m%d-%H%M)-XXX")}
+mkdir -p "$out"
+if [[ -z $data ]]; then
+    data=$out/source.txt
+    cat ./*.cu llmc/*.[ch] llmc/*/*.[ch] >"$data"
+fi
+
+# A processor without bf16 is about a third as fast, so it gets `tiny` at half its width.
+if [[ -n ${MODEL:-} ]]; then
+    read -ra model <<<"$MODEL"
+elif [[ $(./train_gpt_cp --version) == *bf16* ]]; then
+    model=(-e tiny)
+else
+    model=(-e tiny --channels 64 --heads 1)
+fi
+
+echo
+echo "== 1. Learn at 256 tokens a row. The ranks take different rows (data parallelism)."
+show ./train_gpt_cp -i "$data" "${model[@]}" -t 256 -b 4 -d 2K -x 600 -l 6e-3 -u 30 -q 0.1 \
+    -o "$out/short" | awk '!/^(step|epoch) / || (/^step/ && ($2 + 0 == 1 || $2 % 50 == 0)) { print; fflush() }'
+
+# A row and its last target are 131,073 tokens, and a token may take up to four bytes.
+files=("$data")
+if ! ./train_gpt_cp -i "$data" "${model[@]}" -t 1 -x 0 | awk '/^train / && $2 <= 131072 { exit 1 }'; then
+    echo "note: $data is shorter than one row of 128K, so it is repeated"
+    while ((${#files[@]} * $(wc -c <"$data") < 8 * 131073)); do files+=("$data"); done
+fi
+
+echo
+echo "== 2. Continue at 131,072 tokens a row. The ranks share each row (Ring Attention)."
+echo "   The loss starts higher: this model has never seen a token more than 255 places back."
+show ./train_gpt_cp -i "${files[@]}" -e "$out/short/step_00000600.safetensors" -t 128K \
+    --cp "$ranks" -x 2 -l 1e-3 -o "$out/long"
+
+echo
+echo "Done in $((SECONDS / 60))m$((SECONDS % 60))s. Logs and checkpoints are in $out."
+echo "To go on: scripts/mpirun.sh $ranks ./train_gpt_cp --cp $ranks -o '$out/long' --resume -x 10"
