@@ -76,7 +76,7 @@ static Gpt64Config reference_config(const Options* o) {
     c.rope_theta = o->rope_theta;
     c.window = o->window;
     c.eot = o->doc_mask ? o->eot : -1;
-    c.bf16_weights = DTYPE_X == DTYPE_BF16;
+    c.bf16_weights = X_IS_BF16;
     return c;
 }
 
@@ -303,7 +303,7 @@ static void check_start(Check* c, char** argv) {
     trainer_start(t, o->train ? tokens_open(o->train, o->vocab) : made_up_tokens(o));
 
     bool file_is_bf16 = o->reference && strcmp(reference_says(c, "precision"), "bf16") == 0;
-    c->tolerance = choose_tolerances(DTYPE_X == DTYPE_BF16 || file_is_bf16, o->tokens_per_step);
+    c->tolerance = choose_tolerances(X_IS_BF16 || file_is_bf16, o->tokens_per_step);
 }
 
 static void check_step(Check* c) {

@@ -39,17 +39,18 @@ typedef enum { DTYPE_BF16, DTYPE_F32, DTYPE_F64 } DType;
 // floatX is the type of weights and activations, chosen at build time.
 #ifdef PRECISION_BF16
 typedef bf16 floatX;
-#define DTYPE_X DTYPE_BF16
+#define X_IS_BF16 true
 #define PRECISION_NAME "bf16"
 #define x_to_float bf16_to_float
 #define float_to_x float_to_bf16
 #else
 typedef float floatX;
-#define DTYPE_X DTYPE_F32
+#define X_IS_BF16 false
 #define PRECISION_NAME "fp32"
 #define x_to_float(x) (x)
 #define float_to_x(x) ((float)(x))
 #endif
+#define DTYPE_X (X_IS_BF16 ? DTYPE_BF16 : DTYPE_F32)
 
 static inline int64_t dtype_bytes(DType type) {
     return type == DTYPE_BF16 ? 2 : type == DTYPE_F32 ? 4 : 8;

@@ -169,10 +169,8 @@ static const char TEST_USAGE[] =
     "  ./train_gpt_cp -i book.txt -t 128K -x 1 --init sharp --dump-grads one.safetensors\n"
     "  mpirun -np 2 ./test_gpt_cp -i book.txt -t 128K --cp 2 --reference one.safetensors";
 
-#define EACH_FLAG(f) for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++)
-
 static const Flag* find_flag(const char* name, size_t length) {
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->name && strlen(f->name) == length && strncmp(f->name, name, length) == 0) {
             return f;
         }
@@ -277,7 +275,7 @@ void options_default(Options* o, const char* name, const char* value) {
 
 static void print_help(bool is_test) {
     say("%s", is_test ? TEST_USAGE : TRAIN_USAGE);
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->kind == HEADING) {
             say("\n%s", f->help);
             continue;
@@ -318,7 +316,7 @@ static __attribute__((noreturn)) void unknown_flag(const char* arg) {
     const char* start = arg + strspn(arg, "-");
     snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "="), start);
     const Flag* nearest = flag_named("help");
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->name && edit_distance(name, f->name) < edit_distance(name, nearest->name)) {
             nearest = f;
         }
@@ -330,7 +328,7 @@ static __attribute__((noreturn)) void unknown_flag(const char* arg) {
 }
 
 static const Flag* flag_of(const char* arg) {
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->letter && arg[0] == '-' && arg[1] == f->letter && !arg[2]) {
             return f;
         }
@@ -375,7 +373,7 @@ static int parse_flag(Options* o, char** args) {
 
 void options_parse(Options* o, char** argv, bool is_test) {
     *o = (Options){.is_test = is_test};
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->name && *f->preset != '(') {
             set_value(o, f, f->preset, "");
         } else if (f->kind == INTEGER || f->kind == TOKENS) {
@@ -404,7 +402,7 @@ void options_free(Options* o) {
 // Settings in files
 
 void options_save(const Options* o, Metadata* metadata) {
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->role == UNSAVED) {
             continue;
         }
@@ -421,7 +419,7 @@ void options_save(const Options* o, Metadata* metadata) {
 
 void options_inherit(Options* o, const Safetensors* file, bool resume) {
     char* source = text_format("in %s, ", file->path);
-    EACH_FLAG(f) {
+    for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         const char* saved = f->role == UNSAVED ? NULL : metadata_get(&file->metadata, f->name);
         if (!saved && f->role == SHAPE) {
             fail("%s does not say what --%s its model has", file->path, f->name);

@@ -56,7 +56,7 @@ void params_place(Params* params, Arena* arena) {
         t->grad = TAKE(arena, float, t->size);
         t->m = TAKE(arena, float, t->state);
         t->v = TAKE(arena, float, t->state);
-        if (DTYPE_X != DTYPE_F32) {
+        if (X_IS_BF16) {
             t->master = TAKE(arena, float, t->state);
         } else if (t->weight) {
             t->master = (float*)t->weight + t->state_first;  // fp32 weights are their own masters

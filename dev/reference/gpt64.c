@@ -144,6 +144,7 @@ Gpt64Tensor* gpt64_find(const Gpt64* gpt, const char* name) {
 // ---------------------------------------------------------------------------------------------
 // Operations
 
+// With a width of 0, the node is as wide as the layer has outputs.
 static Node* new_node(Row* row, const char* layer, int64_t width, Node init) {
     Node* node = zeros(1, sizeof(Node));
     *node = init;
@@ -154,7 +155,7 @@ static Node* new_node(Row* row, const char* layer, int64_t width, Node init) {
         full_name(name, row->block, layer, "bias");
         node->bias = gpt64_find(row->gpt, name);
     }
-    node->width = width ? width : node->weight->rows;
+    node->width = width || !node->weight ? width : node->weight->rows;
     node->value = zeros(row->length * node->width, sizeof(double));
     node->previous = row->last;
     row->last = node;

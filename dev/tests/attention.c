@@ -56,21 +56,21 @@ static double score(const Case* c, int64_t row, int64_t j) {
     return dot(c->q.want + row * hs, c->kv.want + key_at(&c->shape, row, j), hs) / sqrt(hs);
 }
 
-#define EACH_KEY(c, row, j)                                              \
-    for (int64_t j = (int64_t)(c)->first.want[(row) / (c)->shape.heads]; \
-         j < (int64_t)(c)->end.want[(row) / (c)->shape.heads]; j++)
+static int64_t key_of(Twin bound, const Case* c, int64_t row) {
+    return (int64_t)bound.want[row / c->shape.heads];
+}
 
 static void want_forward(const Case* c) {
     const int hs = c->shape.head_size;
     memset(c->out.want, 0, 8 * c->out.count);
     for (int64_t row = 0; row < c->lse.count; row++) {
         double lse = -INFINITY;
-        EACH_KEY(c, row, j) {
+        for (int64_t j = key_of(c->first, c, row); j < key_of(c->end, c, row); j++) {
             double s = score(c, row, j);
             lse = fmax(lse, s) + log1p(exp(-fabs(lse - s)));
         }
         c->lse.want[row] = lse;
-        EACH_KEY(c, row, j) {
+        for (int64_t j = key_of(c->first, c, row); j < key_of(c->end, c, row); j++) {
             const double* v = c->kv.want + c->kv.count / 2 + key_at(&c->shape, row, j);
             const double p = exp(score(c, row, j) - lse);
             for (int d = 0; d < hs; d++) {
@@ -96,7 +96,7 @@ static void check_backward(const Case* c) {
     Twin dq = twin(F32, c->q.count, 0.01);
     Twin dkv = twin(F32, c->kv.count, 0.01);
     for (int64_t row = 0; row < c->lse.count; row++) {
-        EACH_KEY(c, row, j) {
+        for (int64_t j = key_of(c->first, c, row); j < key_of(c->end, c, row); j++) {
             const int64_t k = key_at(&c->shape, row, j);
             const double p = exp(score(c, row, j) - c->lse.want[row]);
             const double dp = dot(dout.want + row * hs, c->kv.want + v + k, hs);

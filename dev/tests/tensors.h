@@ -4,8 +4,8 @@
 #include "expect.h"
 #include "llmc/backend.h"
 
-#define ROUNDING (DTYPE_X == DTYPE_BF16 ? 4e-3 : 1e-6)  // of a result that went through floatX
-#define EXACT 1e-6                                      // of one that stayed in fp32
+#define ROUNDING (X_IS_BF16 ? 4e-3 : 1e-6)  // of a result that went through floatX
+#define EXACT 1e-6                          // of one that stayed in fp32
 
 enum { GUARD_BYTES = 256, GUARD = 0xff, MOST_TWINS = 64 };  // a guard that is read gives NaN
 

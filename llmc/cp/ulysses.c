@@ -72,7 +72,7 @@ static void scatter(ContextParallel* cp, void* held, const void* local, const Ex
         const char* columns = (const char*)local + heads.first * e->bytes;
         int64_t width = heads.count * e->bytes;
         copy_rows(piece, width, columns, e->total * e->bytes, width, cp->tokens);
-        piece += e->local_bytes[rank];
+        piece += width * cp->tokens;
     }
     comm_all_to_all(cp->ulysses, held, e->held_bytes, cp->exchange.packed, e->local_bytes);
     comm_wait();
@@ -95,7 +95,7 @@ static void gather(ContextParallel* cp, void* local, const void* held, const Exc
         } else {
             copy_rows(columns, pitch, piece, width, width, cp->tokens);
         }
-        piece += e->local_bytes[rank];
+        piece += width * cp->tokens;
     }
 }
 

@@ -69,7 +69,7 @@ static dnnl_status_t plan_matmul(dnnl_primitive_desc_t* plan, const dnnl_memory_
 static dnnl_memory_desc_t matrix(int64_t rows, int64_t cols, bool transposed, bool is_float) {
     dnnl_dims_t dims = {rows, cols};
     dnnl_dims_t strides = {transposed ? 1 : cols, transposed ? rows : 1};
-    dnnl_data_type_t type = is_float || DTYPE_X == DTYPE_F32 ? dnnl_f32 : dnnl_bf16;
+    dnnl_data_type_t type = X_IS_BF16 && !is_float ? dnnl_bf16 : dnnl_f32;
     dnnl_memory_desc_t desc;
     CHECK(init_desc(&desc, 2, dims, type, strides));
     return desc;
