@@ -350,10 +350,9 @@ static void backward_task(const BackwardArgs* args, const Task* task) {
         const floatX* v = args->kv + v_offset(task, key);
         pack_along(w->k, hs / PER_WORD, k, kv_stride, keys, padded, hs);
         pack_along(w->v, hs / PER_WORD, v, kv_stride, keys, padded, hs);
-        const Word* k_across = w->k;
+        const Word* k_across = PER_WORD > 1 ? w->k_across : w->k;
         if (PER_WORD > 1) {
             pack_across(w->k_across, hs, k, kv_stride, 1, keys, padded, hs);
-            k_across = w->k_across;
         }
         memset(w->dk, 0, sizeof(float) * padded * pitch);
         memset(w->dv, 0, sizeof(float) * padded * pitch);

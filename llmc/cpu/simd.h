@@ -99,7 +99,8 @@ INLINE void store_x(floatX* dst, int64_t count, vec x) {
 #ifdef PRECISION_BF16
     vec_bits bits = (vec_bits)x;
     vec rounded = (vec)(bits + 0x7fff + ((bits >> 16) & 1));  // as float_to_bf16 rounds
-    bits = (vec_bits)blend(x != x, splat(NAN), rounded);
+    vec_int is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    bits = (vec_bits)blend(is_nan, splat(NAN), rounded);
     vec_half value = __builtin_convertvector(bits >> 16, vec_half);
 #else
     vec value = x;
