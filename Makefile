@@ -8,7 +8,8 @@
 # ONEDNN_DIR=...  the prefix that holds oneDNN, by default that of MPICC (mpicc)
 
 DEVICE ?= cpu
-CPU_FLAGS ?= $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
+CPU_NATIVE := $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
+CPU_FLAGS ?= $(CPU_NATIVE)
 MPICC ?= mpicc
 CFLAGS ?= -O3 -g
 PYTHON ?= python3
@@ -49,7 +50,7 @@ LIBRARY := $(patsubst %.c,$(BUILD)/%.o,$(wildcard llmc/*.c llmc/cp/*.c llmc/$(DE
 PROGRAMS := train_gpt_cp test_gpt_cp
 DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c))
 
-.PHONY: all programs dev-programs demo test test-long bench lint format clean FORCE
+.PHONY: all programs dev-programs demo test test-long test-gpusim bench lint format clean FORCE
 .SECONDARY:
 
 all: programs
@@ -89,14 +90,16 @@ $(BUILD)/flags: FORCE
 	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; test $(ONEDNN) = 1 || \
 	    echo "note: building without oneDNN (libdnnl-dev); the built-in matrix products serve"; fi
 
+include llmc/cuda/toolkit.mk dev/gpusim/gpusim.mk
+
 demo:
 	@scripts/setup.sh run scripts/demo.sh "$(DATA)"
 
 test:
-	@scripts/setup.sh test $(PYTHON) dev/tests/run.py $(ONLY)
+	@scripts/setup.sh test $(PYTHON) dev/tests/run.py test $(ONLY)
 
-test-long:
-	@scripts/setup.sh test $(PYTHON) dev/tests/run.py --long $(ONLY)
+test-long test-gpusim: test-%:
+	@scripts/setup.sh test $(PYTHON) dev/tests/run.py $* $(ONLY)
 
 bench:
 	@scripts/setup.sh test $(PYTHON) dev/bench/step.py $(ARGS)
@@ -110,4 +113,4 @@ format:
 clean:
 	rm -rf build $(PROGRAMS)
 
--include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(GPUSIM)/*.d $(GPUSIM)/*/*.d)

@@ -11,7 +11,7 @@ if ! cmp -s dev/lint-requirements.txt $venv/requirements.txt; then
     cp dev/lint-requirements.txt $venv/requirements.txt
 fi
 
-mapfile -t c_files < <(find ./*.cu llmc dev -name '*.[ch]' -o -name '*.cu')
+mapfile -t c_files < <(find ./*.cu llmc dev -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 if [[ ${1:-} == --fix ]]; then
     clang-format -i "${c_files[@]}"
     $venv/bin/ruff check --quiet --fix-only
@@ -23,7 +23,7 @@ clang-format --dry-run --Werror "${c_files[@]}"
 $venv/bin/ruff format --quiet --check
 $venv/bin/ruff check --quiet
 $venv/bin/mypy --no-error-summary
-shellcheck .ci/run scripts/*.sh dev/*.sh
+shellcheck .ci/run scripts/*.sh dev/*.sh dev/gpusim/run
 
 echo "compiler warnings"
 for precision in fp32 bf16; do

@@ -1,6 +1,7 @@
 """What the tests share: cases, builds, running the programs, and reading what they write."""
 
 import array
+import functools
 import json
 import os
 import re
@@ -48,6 +49,14 @@ class Result:
         assert all(phrase in errors[0] for phrase in phrases), f"wanted {phrases} in\n{self}"
         return self
 
+    def faults(self, *phrases):
+        """The simulator stopped it, with a report that holds all the phrases."""
+        assert self.status == 70 and all(phrase in self.err for phrase in phrases), (
+            phrases,
+            str(self),
+        )
+        return self
+
     def passes(self):
         assert self.status == 0 and "\nPASS: " in self.out, self
         return self
@@ -89,23 +98,41 @@ def run(*words, cwd=ROOT, timeout=300, env=None):
 _locks, _built = {}, set()
 
 
-def build(precision, name=None, *variables, targets="programs dev-programs"):
+def make_once(path, *words):
+    with _locks.setdefault(path, threading.Lock()):
+        if path not in _built:
+            run("make -j2", *words, timeout=900).succeeds()
+            _built.add(path)
+    return ROOT / path
+
+
+def build(precision, name=None, *variables, targets="programs dev-programs", device="cpu"):
     """Builds once in a run, and returns the folder. `variables` are NAME=value for make."""
-    folder = Path("build") / (f"test-{name}-{precision}" if name else f"cpu-{precision}")
-    with _locks.setdefault(folder, threading.Lock()):
-        if folder not in _built:
-            goals = targets.replace("@", f"{folder}/")
-            settings = [shlex.quote(variable) for variable in variables]
-            run(
-                f"make -j2 DEVICE=cpu PRECISION={precision} BUILD={folder}", *settings, goals
-            ).succeeds()
-            _built.add(folder)
-    return ROOT / folder
+    folder = Path("build") / (f"test-{name}-{precision}" if name else f"{device}-{precision}")
+    settings = f"DEVICE={device} PRECISION={precision} BUILD={folder}", *map(shlex.quote, variables)
+    return make_once(folder, *settings, targets.replace("@", f"{folder}/"))
 
 
-def launch(program, *flags, ranks=1, **options):
+@functools.cache
+def missing_for_cuda():
+    return run("make -s cuda-toolkit").err.partition("\n")[0].removeprefix("error: ")
+
+
+def need_cuda():
+    if missing_for_cuda():
+        raise Skip(missing_for_cuda())
+
+
+def simulate(options, *command, ranks=1, **run_options):
+    """Runs a program on dev/gpusim, with a GPU for each rank unless the options say otherwise."""
+    need_cuda()
+    simulator = ROOT / "dev/gpusim/run", f"--gpus {ranks}", options
+    return launch(*command, ranks=ranks, under=simulator, **run_options)
+
+
+def launch(program, *flags, ranks=1, under=(), **options):
     launcher = [ROOT / "scripts/mpirun.sh", ranks] if ranks > 1 else []
-    return run(*launcher, program, *flags, **options)
+    return run(*under, *launcher, program, *flags, **options)
 
 
 def train(*flags, precision="fp32", **options):
@@ -119,7 +146,7 @@ def check(*flags, precision="fp32", **options):
 def mutant(folder, path, old, new):
     """Builds test_gpt_cp in fp32 from a copy of the sources with one fault in it."""
     built = build("fp32")
-    for name in ("llmc", "dev/reference", built.relative_to(ROOT)):
+    for name in ("llmc", "dev/reference", "dev/gpusim", built.relative_to(ROOT)):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("Makefile", "train_gpt_cp.cu", "test_gpt_cp.cu"):
         shutil.copy2(ROOT / name, folder / name)

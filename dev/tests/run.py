@@ -1,6 +1,6 @@
-"""Runs the functions test_* of the files test_*.py, or with --long of long_*.py.
+"""run.py SUITE [WORD...] runs the functions test_* of the files SUITE_*.py.
 
-Other arguments choose the tests whose names contain one of them.
+The words choose the tests whose names contain one of them.
 """
 
 import importlib
@@ -23,7 +23,8 @@ def collect(prefix):
                 for case in getattr(function, "cases", [()]):
                     args = case if isinstance(case, tuple) else (case,)
                     label = " | ".join(str(arg)[:110] for arg in args[:3])
-                    yield f"{path.stem[5:]}.{name[5:]} {label}".strip(), function, args
+                    area = path.stem.removeprefix(f"{prefix}_")
+                    yield f"{area}.{name[5:]} {label}".strip(), function, args
 
 
 def run_one(test):
@@ -42,11 +43,10 @@ def run_one(test):
 
 
 def main():
-    long = "--long" in sys.argv
-    wanted = [arg for arg in sys.argv[1:] if arg != "--long"] or [""]
-    tests = [t for t in collect("long" if long else "test") if any(w in t[0] for w in wanted)]
+    suite, wanted = sys.argv[1], sys.argv[2:] or [""]
+    tests = [test for test in collect(suite) if any(word in test[0] for word in wanted)]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    with ThreadPoolExecutor(1 if long else min(cores, 8)) as pool:
+    with ThreadPoolExecutor(1 if suite == "long" else min(cores, 8)) as pool:
         counts = Counter(pool.map(run_one, tests))
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
     return 1 if counts["failed"] or not counts["passed"] else 0

@@ -1,0 +1,112 @@
+// The CUDA runtime's copies and fills. Each returns as early as the manual's page on "API
+// synchronization behavior" allows. In a dry run nothing moves, and the host reads zeros.
+#include "api.h"
+
+typedef enum { PAGEABLE, PINNED, DEVICE } Place;
+
+typedef struct {
+    uint64_t dst, dst_pitch, src, src_pitch;  // without a src, it is a fill
+    uint64_t width, rows;
+    int byte;
+} Copy;
+
+static uint64_t extent(const Copy* c, uint64_t pitch) {
+    return (c->rows - 1) * pitch + c->width;
+}
+
+static Place place_of(const char* call, const char* what, uint64_t address, uint64_t bytes) {
+    if (memory_is_device(address) || memory_find(address, 1) || !address) {
+        memory_check(call, what, (void*)address, bytes);
+        return memory_is_device(address) ? DEVICE : PINNED;
+    }
+    return PAGEABLE;
+}
+
+static void run_copy(void* data) {
+    const Copy* c = data;
+    const bool skipped = sim.dry && memory_is_device(c->dst);
+    const bool fills = !c->src || (sim.dry && memory_is_device(c->src));
+    for (uint64_t row = 0; !skipped && row < c->rows; row++) {
+        if (fills) {
+            memory_fill(c->dst + row * c->dst_pitch, c->byte, c->width);
+        } else {
+            memory_copy(c->dst + row * c->dst_pitch, c->src + row * c->src_pitch, c->width);
+        }
+    }
+}
+
+static cudaError_t copy(const char* call, Copy c, enum cudaMemcpyKind kind, cudaStream_t handle,
+                        bool async) {
+    use_device();
+    Stream* stream = stream_find(call, handle);
+    if (c.width == 0 || c.rows == 0) {
+        return cudaSuccess;
+    }
+    if (c.width > MIN(c.dst_pitch, c.src_pitch) ||
+        (c.rows > 1 && MAX(c.dst_pitch, c.src_pitch) > INT32_MAX)) {
+        fault("%s: a pitch must be at least the width, and below 2 GiB", call);
+    }
+    const uint64_t src_bytes = extent(&c, c.src_pitch);
+    const uint64_t dst_bytes = extent(&c, c.dst_pitch);
+    const Place from = place_of(call, "the source", c.src, src_bytes);
+    const Place to = place_of(call, "the destination", c.dst, dst_bytes);
+    if (kind != cudaMemcpyDefault && (int)kind != 2 * (from == DEVICE) + (to == DEVICE)) {
+        fault("%s: the kind is wrong for a copy from %s to %s", call,
+              from == DEVICE ? "device" : "host", to == DEVICE ? "device" : "host");
+    }
+    if (c.rows == 1 && c.src < c.dst + dst_bytes && c.dst < c.src + src_bytes) {
+        fault("%s: the source and the destination overlap", call);
+    }
+
+    // Pageable memory is read before the call returns, but reaches the device later.
+    const bool stages = from == PAGEABLE && to == DEVICE && !sim.dry;
+    if (stages && !async) {
+        streams_finish(stream_end(stream));
+    }
+    Copy* queued = zeroed(sizeof c + (stages ? src_bytes : 0));
+    *queued = c;
+    if (stages) {
+        queued->src = (uint64_t)memcpy(queued + 1, (void*)c.src, src_bytes);
+    }
+    stream_add(stream, run_copy, queued);
+    if ((from != DEVICE && to != DEVICE) || (!async && (to != DEVICE || from == PINNED))) {
+        streams_finish(stream_end(stream));
+    }
+    return cudaSuccess;
+}
+
+static Copy flat(void* dst, const void* src, size_t count) {
+    return (Copy){(uint64_t)dst, count, (uint64_t)src, count, count, 1, 0};
+}
+
+cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, enum cudaMemcpyKind kind) {
+    ENTER_CUDA;
+    return copy(__func__, flat(dst, src, count), kind, NULL, false);
+}
+
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    ENTER_CUDA;
+    return copy(__func__, flat(dst, src, count), kind, stream, true);
+}
+
+cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t spitch,
+                              size_t width, size_t height, enum cudaMemcpyKind kind,
+                              cudaStream_t stream) {
+    ENTER_CUDA;
+    const Copy c = {(uint64_t)dst, dpitch, (uint64_t)src, spitch, width, height, 0};
+    return copy(__func__, c, kind, stream, true);
+}
+
+cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
+    ENTER_CUDA;
+    memory_check(__func__, "the destination", devPtr, count);
+    Copy fill = flat(devPtr, NULL, count);
+    fill.byte = value;
+    stream_add(stream_find(__func__, stream), run_copy, duplicate(&fill, sizeof fill));
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void* devPtr, int value, size_t count) {
+    return cudaMemsetAsync(devPtr, value, count, NULL);
+}

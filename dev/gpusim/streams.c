@@ -1,0 +1,193 @@
+// Streams that run as late as they may: only when the host waits, and only until it is satisfied.
+//
+// Of the streams that can run, the one of highest priority runs as far ahead as its waits let it.
+// Seed 0 favours older streams and seed 1 newer ones, so between them a missing wait lets a reader
+// overtake its writer, and a writer its reader. Other seeds redraw the priorities as they go.
+//
+// A GPU runs one collective at a time, as NCCL promises no more.
+#include <pthread.h>
+#include <unistd.h>
+
+#include "sim.h"
+
+#define PATIENCE 0.5  // seconds before lateness gives way to progress
+
+typedef struct Entry {
+    struct Entry* next;
+    Mark after;
+    void (*run)(void* data);
+    bool (*try_to_run)(void* data);
+    void* data;
+} Entry;
+
+struct Stream {
+    Entry *first, *last;
+    uint64_t added, done;
+    bool blocking, destroyed;
+};
+
+static Stream** streams;  // the first is the legacy default stream
+static int stream_count;
+static uint64_t entries_done;
+static int collectives_queued;
+static Stream* stuck;  // in a collective that has started
+static double stuck_since;
+
+static Stream* new_stream(bool blocking) {
+    Stream* stream = *APPEND(streams, stream_count) = zeroed(sizeof(Stream));
+    stream->blocking = blocking;
+    return stream;
+}
+
+static Stream* legacy(void) {
+    return stream_count ? streams[0] : new_stream(true);
+}
+
+Stream* stream_create(bool blocking) {
+    legacy();
+    return new_stream(blocking);
+}
+
+void stream_destroy(Stream* stream) {
+    stream->destroyed = true;
+}
+
+Stream* stream_find(const char* call, const void* handle) {
+    for (int i = 0; i < stream_count; i++) {
+        if (streams[i] == handle && !streams[i]->destroyed) {
+            return streams[i];
+        }
+    }
+    if ((uintptr_t)handle > 1) {  // 1 is cudaStreamLegacy
+        fault("%s: %p is not a live stream", call, handle);
+    }
+    return legacy();
+}
+
+static bool reached(Mark mark) {
+    return !mark.stream || mark.stream->done >= mark.count;
+}
+
+static void push(Stream* stream, Entry entry) {
+    Entry* copy = duplicate(&entry, sizeof entry);
+    *(stream->first ? &stream->last->next : &stream->first) = copy;
+    stream->last = copy;
+    stream->added++;
+}
+
+// The legacy stream and the blocking streams wait for each other.
+static void add(Stream* stream, Entry entry) {
+    for (int i = 0; stream->blocking && i < (stream == legacy() ? stream_count : 1); i++) {
+        if (streams[i] != stream && streams[i]->blocking && streams[i]->first) {
+            push(stream, (Entry){.after = {streams[i], streams[i]->added}});
+        }
+    }
+    push(stream, entry);
+}
+
+void stream_add(Stream* stream, void (*run)(void*), void* data) {
+    add(stream, (Entry){.run = run, .data = data});
+}
+
+void stream_wait(Stream* stream, Mark mark) {
+    add(stream, (Entry){.after = mark});
+}
+
+Mark stream_end(Stream* stream) {
+    add(stream, (Entry){0});
+    return (Mark){stream, stream->added};
+}
+
+static uint64_t priority(int index) {
+    if (sim.seed < 2) {
+        return sim.seed == 0 ? stream_count - index : index;
+    }
+    const uint64_t era = entries_done / (1 + mix(sim.seed, 0) % 32);
+    return mix(mix(mix(sim.seed, sim.device), era), index);
+}
+
+static Stream* choose(void) {
+    int best = -1;
+    for (int i = 0; i < stream_count; i++) {
+        const Entry* entry = streams[i]->first;
+        const bool can_run = entry && reached(entry->after) && !(stuck && entry->try_to_run);
+        best = can_run && (best < 0 || priority(i) > priority(best)) ? i : best;
+    }
+    return best < 0 ? NULL : streams[best];
+}
+
+static bool run_first(Stream* stream) {
+    Entry* entry = stream->first;
+    if (entry->try_to_run) {
+        const bool done = entry->try_to_run(entry->data);
+        stuck_since = stuck ? stuck_since : now();
+        stuck = done ? NULL : stream;
+        if (!done) {
+            return false;
+        }
+        collectives_queued--;
+    } else if (entry->run) {
+        entry->run(entry->data);
+    }
+    stream->first = entry->next;
+    stream->done++;
+    entries_done++;
+    free(entry->data);
+    free(entry);
+    return true;
+}
+
+// Other streams do not pass a waiting collective at once, or the order would depend on timing.
+static bool step(void) {
+    atomic_bool* busy = &sim.world->process[sim.process].busy;
+    *busy = true;
+    bool ran = stuck && run_first(stuck);
+    if (!ran && (!stuck || now() > stuck_since + PATIENCE)) {
+        Stream* stream = choose();
+        ran = stream && run_first(stream);
+    }
+    *busy = false;
+    return ran;
+}
+
+// A peer may need our collective while our host is elsewhere, say in MPI_Barrier.
+static void* run_behind_the_host(void* unused) {
+    for (;;) {
+        usleep(collectives_queued > 0 && now() > sim.last_call + PATIENCE ? 1000 : 100000);
+        sim_lock();
+        while (collectives_queued > 0 && now() > sim.last_call + PATIENCE && step()) {
+        }
+        sim_unlock();
+    }
+    return unused;
+}
+
+void stream_add_collective(Stream* stream, bool (*try_to_run)(void*), void* data) {
+    static pthread_t helper;
+    if (!helper && pthread_create(&helper, NULL, run_behind_the_host, NULL) != 0) {
+        fault("the simulator cannot start a thread");
+    }
+    collectives_queued++;
+    add(stream, (Entry){.try_to_run = try_to_run, .data = data});
+}
+
+bool streams_advance(Mark mark) {
+    while (!reached(mark) && step()) {
+    }
+    return reached(mark);
+}
+
+void streams_finish(Mark mark) {
+    while (!streams_advance(mark)) {
+        sim.last_call = now();
+        sim_unlock();
+        usleep(now() < stuck_since + 0.01 ? 50 : 1000);
+        sim_lock();
+    }
+}
+
+void streams_finish_all(void) {
+    for (int i = 0; i < stream_count; i++) {
+        streams_finish((Mark){streams[i], streams[i]->added});
+    }
+}
