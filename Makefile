@@ -1,56 +1,50 @@
-# make [DEVICE=cpu] [PRECISION=bf16|fp32]   build train_gpt_cp and test_gpt_cp; installs nothing
-# make demo [DATA=file]                     train up to 128K context under mpirun
-# make test                                 the tests (test-long: the slow ones at 128K)
+# make [DEVICE=cpu|cuda] [PRECISION=bf16|fp32]   build train_gpt_cp and test_gpt_cp
+# make demo [DATA=file]                          train up to 128K context under mpirun
+# make test                                      the tests; also test-gpusim and test-long
 # make lint, make format, make bench, make clean
 #
-# CPU_FLAGS=...   the instruction set, by default this machine's
-# ONEDNN=0        the built-in matrix products, even where oneDNN is installed
-# ONEDNN_DIR=...  the prefix that holds oneDNN, by default that of MPICC (mpicc)
+# Plain `make` installs nothing. docs/building.md lists the variables.
 
-DEVICE ?= cpu
-CPU_NATIVE := $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
-CPU_FLAGS ?= $(CPU_NATIVE)
-MPICC ?= mpicc
+first_of = $(firstword $(wildcard $(1)))
+
+MPICC ?= $(if $(MPI_HOME),$(MPI_HOME)/bin/mpicc,$(or $(shell command -v mpicc),$(call first_of,\
+    $(addsuffix /bin/mpicc,/usr/lib64/openmpi /usr/local/mpi /opt/hpcx/ompi /opt/amazon/openmpi)),mpicc))
+MPICC := $(MPICC)
 CFLAGS ?= -O3 -g
 PYTHON ?= python3
+CPU_NATIVE := $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-missing-field-initializers \
+    $(if $(WERROR),-Werror)
 
 # $(call compiles,header,flags) is "yes" if a program with that header builds.
 compiles = $(shell echo 'int main(void) { return 0; }' | \
     $(MPICC) -include $(1) -x c - -o /dev/null $(2) >/dev/null 2>&1 && echo yes)
 
-CPU_MACROS := $(shell $(MPICC) $(CPU_FLAGS) -dM -E -x c /dev/null 2>/dev/null | grep __AVX512)
-PRECISION ?= $(if $(findstring __AVX512BF16__,$(CPU_MACROS)),bf16,fp32)
-
-ifneq ($(DEVICE),cpu)
-$(error DEVICE=$(DEVICE) is not available: this release has only the CPU back end, DEVICE=cpu)
+# The compute capabilities of this machine's GPUs, such as 90.
+VISIBLE_GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+    sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p'))
+DEVICE ?= $(if $(VISIBLE_GPUS)$(GPU_COMPUTE_CAPABILITY)$(NO_MULTI_GPU),cuda,cpu)
+DEVICE := $(DEVICE)
+ifeq ($(filter cpu cuda,$(DEVICE)),)
+$(error DEVICE must be cpu or cuda, not '$(DEVICE)')
 endif
+
+.DEFAULT_GOAL := all
+BUILD ?= build/$(DEVICE)-$(PRECISION)
+DEFINES = -I. -D_GNU_SOURCE $(if $(filter bf16,$(PRECISION)),-DPRECISION_BF16)
+
+# A back end gives PRECISION's default, its SOURCES, the commands COMPILE_C, COMPILE_CU and LINK with
+# LIBS, a FINGERPRINT of its compiler, and a target `toolchain` that names what is missing.
+include llmc/cuda/toolkit.mk llmc/$(DEVICE)/build.mk dev/gpusim/gpusim.mk
 ifeq ($(filter bf16 fp32,$(PRECISION)),)
 $(error PRECISION must be bf16 or fp32, not '$(PRECISION)')
 endif
 
-# Beside mpicc, as in a conda environment: libraries from two toolchains do not mix.
-ONEDNN_DIR ?= $(patsubst %/bin/mpicc,%,$(shell command -v $(MPICC)))
-ifneq ($(filter-out /usr/include/%,$(wildcard $(ONEDNN_DIR)/include/dnnl.h)),)
-PREFIX_CFLAGS := -isystem $(ONEDNN_DIR)/include
-PREFIX_LIBS := -L$(ONEDNN_DIR)/lib -Wl,-rpath,$(ONEDNN_DIR)/lib
-endif
-ifndef ONEDNN
-ONEDNN := $(if $(call compiles,dnnl.h,$(PREFIX_CFLAGS) $(PREFIX_LIBS) -ldnnl),1,0)
-endif
-
-BUILD ?= build/$(DEVICE)-$(PRECISION)
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-missing-field-initializers
-DEFINES := -I. -D_GNU_SOURCE $(if $(filter bf16,$(PRECISION)),-DPRECISION_BF16) \
-    $(if $(filter 1,$(ONEDNN)),-DHAVE_ONEDNN)
-COMPILE := $(MPICC) -std=gnu11 $(CFLAGS) $(CPU_FLAGS) -fopenmp -fno-math-errno -ffp-contract=fast \
-    $(WARNINGS) $(DEFINES) $(PREFIX_CFLAGS)
-LIBS := $(PREFIX_LIBS) $(LDFLAGS) $(if $(filter 1,$(ONEDNN)),-ldnnl) -lm
-
-LIBRARY := $(patsubst %.c,$(BUILD)/%.o,$(wildcard llmc/*.c llmc/cp/*.c llmc/$(DEVICE)/*.c))
+LIBRARY := $(patsubst %,$(BUILD)/%.o,$(basename $(wildcard llmc/*.c llmc/cp/*.c) $(SOURCES)))
 PROGRAMS := train_gpt_cp test_gpt_cp
 DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c))
 
-.PHONY: all programs dev-programs demo test test-long test-gpusim bench lint format clean FORCE
+.PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim bench lint format clean
 .SECONDARY:
 
 all: programs
@@ -61,36 +55,31 @@ programs: $(addprefix $(BUILD)/,$(PROGRAMS))
 dev-programs: $(DEV_PROGRAMS)
 
 $(BUILD)/train_gpt_cp: $(BUILD)/train_gpt_cp.o $(LIBRARY)
-	@$(COMPILE) $^ $(LIBS) -o $@
+	@$(LINK) $^ $(LIBS) -o $@
 
 $(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/reference/gpt64.o $(LIBRARY)
-	@$(COMPILE) $^ $(LIBS) -o $@
-
-define compile
-@mkdir -p $(@D)
-@echo "cc $<"
-@$(COMPILE) -MMD -MP -x c -c $< -o $@
-endef
+	@$(LINK) $^ $(LIBS) -o $@
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
-	$(compile)
+	@mkdir -p $(@D) && echo "cc $<"
+	@$(COMPILE_C) -MMD -MP -c $< -o $@
 
 $(BUILD)/%.o: %.cu $(BUILD)/flags
-	$(compile)
+	@mkdir -p $(@D) && echo "cc $<"
+	@$(COMPILE_CU) -MMD -MP -c $< -o $@
 
 # Changes when the compiler, the flags or the processor do, and so rebuilds everything.
-$(BUILD)/flags: FORCE
+$(BUILD)/flags: toolchain
+	@mkdir -p $(@D)
+	@{ echo "$(COMPILE_C) $(COMPILE_CU) $(LIBS)"; $(FINGERPRINT); } >$@.$$$$; \
+	    if cmp -s $@.$$$$ $@; then rm $@.$$$$; else mv $@.$$$$ $@; fi
+
+mpi:
 	@test -n "$(call compiles,mpi.h,-fopenmp)" || { \
 	    echo "error: '$(MPICC) -fopenmp' cannot build a program: Open MPI or a C compiler with" \
-	        "OpenMP is missing. 'scripts/setup.sh' installs them, or lists the packages." >&2; \
+	        "OpenMP is missing. 'scripts/setup.sh' installs them, or lists the packages;" \
+	        "MPI_HOME=/path/to/openmpi names an installed one." >&2; \
 	    exit 1; }
-	@mkdir -p $(@D)
-	@{ echo "$(COMPILE) $(LIBS)"; command -v $(MPICC); \
-	    $(MPICC) $(CPU_FLAGS) -dM -E -x c /dev/null | sort; } >$@.new
-	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; test $(ONEDNN) = 1 || \
-	    echo "note: building without oneDNN (libdnnl-dev); the built-in matrix products serve"; fi
-
-include llmc/cuda/toolkit.mk dev/gpusim/gpusim.mk
 
 demo:
 	@scripts/setup.sh run scripts/demo.sh "$(DATA)"
@@ -113,4 +102,5 @@ format:
 clean:
 	rm -rf build $(PROGRAMS)
 
--include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(GPUSIM)/*.d $(GPUSIM)/*/*.d)
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/*/*/*/*.d \
+    $(GPUSIM)/*.d $(GPUSIM)/*/*.d)

@@ -296,6 +296,7 @@ static void check_start(Check* c, char** argv) {
     }
     options_default(o, "init", o->reference ? reference_says(c, "init") : "sharp");
     options_default(o, "steps", "1");
+    options_default(o, "comm-timeout", "0");  // float64 can keep the other ranks waiting for hours
     if (o->steps < 1 || (o->reference && o->steps > 1)) {
         fail("-x %" PRId64 " cannot be checked: use -x 1, or more against float64", o->steps);
     }

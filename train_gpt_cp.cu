@@ -558,23 +558,29 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     }
     t->attention_flops = 0;
     for (int64_t row = first; row < end; row += stride) {
+        backend_phase("data");
         dataloader_fill(data, inputs, targets, o->batch, pitch, row + t->mesh.dp.rank * o->batch,
                         end);
         cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, inputs, targets, mask);
-        progress_micro_batch((row - first) / stride, gpt_attention_flops(gpt, train));
+        progress_micro_batch(gpt_attention_flops(gpt, train));
         t->attention_flops += gpt_attention_flops(gpt, train);
 
-        // Every token weighs the same, whichever rank and micro-batch it falls in.
-        gpt_loss(gpt, gpt_forward(gpt), train ? 1 / (float)o->tokens_per_step : 0);
+        backend_phase("forward");
+        const floatX* hidden = gpt_forward(gpt);
+        backend_phase("loss");  // every token weighs the same, in whichever rank and micro-batch
+        gpt_loss(gpt, hidden, train ? 1 / (float)o->tokens_per_step : 0);
         if (train) {
+            backend_phase("backward");
             gpt_backward(gpt, row + stride >= end);
         }
     }
+    backend_phase("totals");
     if (train) {
         optimizer_add_squares(&gpt->params, &gpt->totals->grad_squares);
     }
     comm_all_reduce(&t->mesh.world, gpt->totals, 2, DTYPE_F64);
     comm_wait();
+    backend_phase(NULL);
     free(inputs);
 }
 
@@ -591,7 +597,9 @@ static void compute_gradients(Trainer* t) {
 }
 
 static void update_weights(Trainer* t) {
+    backend_phase("update");
     optimizer_update(&t->gpt.params, &t->options, t->step, &t->gpt.totals->grad_squares);
+    backend_phase(NULL);
     t->step++;
 }
 
@@ -634,7 +642,8 @@ static void trainer_start(Trainer* t, TokenStream tokens) {
         }
     }
 
-    backend_start((int)max64(0, o->threads), progress_advance);
+    const BackendOptions backend = settings_for_backend(o, progress_advance);
+    backend_start(&backend);
     t->mesh = mesh_make(o, job_rank(), job_size());
     mesh_connect(&t->mesh);
     gpt_plan(&t->gpt, o, &t->mesh);
@@ -661,7 +670,7 @@ static void trainer_finish(Trainer* t) {
         fclose(t->log);
     }
     gpt_free(&t->gpt);
-    mesh_disconnect(&t->mesh);
+    comm_disconnect_all();
     backend_finish();
     tokens_close(&t->train.stream);
     tokens_close(&t->val.stream);
@@ -702,7 +711,8 @@ static void train_step(Trainer* t, bool dump) {
     r.grad_norm = sqrt(totals.grad_squares);
     r.lr = optimizer_learning_rate(o, t->step - 1);
     r.cp_bytes = (int64_t)job_max((double)(t->mesh.ring.bytes_sent + t->mesh.ulysses.bytes_sent));
-    r.flops = job_sum(t->attention_flops) + gpt_matmul_flops(&t->gpt) * (double)o->tokens_per_step;
+    r.attention_flops = job_sum(t->attention_flops);
+    r.matmul_flops = gpt_matmul_flops(&t->gpt) * (double)o->tokens_per_step;
     r.seconds = now_seconds() - start;
     if (!isfinite(r.loss) || !isfinite(r.grad_norm)) {
         fail("step %" PRId64 " has loss %g and gradient norm %g, so training stops without saving "

@@ -2,9 +2,10 @@
 //
 // Pointers here are device pointers unless they are named `host`: the caller offsets them but
 // never reads through them. Calls are queued and run in order, and only device_download waits.
-// Matrices are row-major and dense, with `n` tokens as rows. Row widths are multiples of 8, and
-// floatX pointers are 16-byte aligned. Outputs come first; arithmetic is fp32 or better; and
-// "+=" means that the operation adds to what is there. Every result is the same on every run.
+// Matrices are row-major and dense, with `n` tokens as rows. Row widths and the sizes of whole
+// tensors are multiples of 8, and tensors are 16-byte aligned. Outputs come first; arithmetic is
+// fp32 or better; and "+=" means that the operation adds to what is there. Every result is the same
+// on every run.
 #pragma once
 
 #include "base.h"
@@ -12,11 +13,23 @@
 // ---------------------------------------------------------------------------------------------
 // The device and its memory
 
-// `threads` is this rank's CPU threads, or 0 to choose. While the host is busy or waiting, the
-// back end calls `on_progress` now and then with the attention FLOPs finished since its last call.
-void backend_start(int threads, void (*on_progress)(double flops));
+// Zeros are the defaults.
+typedef struct {
+    int threads;          // on the host
+    int head_size;        // if given, a GPU first checks its attention kernels at this size
+    bool atomic_dq;       // a GPU may add to dq in any order: faster, but never the same bits twice
+    double comm_timeout;  // seconds to wait for a peer; negative is for ever
+    // Called now and then, on any thread, with the attention FLOPs finished since the last call.
+    void (*on_progress)(double flops);
+} BackendOptions;
+
+// All ranks call these together.
+void backend_start(const BackendOptions* options);
 void backend_finish(void);
+
 const char* backend_describe(void);
+double backend_peak_flops(void);       // of this rank's share of its device, or 0 if not known
+void backend_phase(const char* name);  // names what follows, for a profiler; NULL names nothing
 
 int64_t device_bytes_available(void);  // to this rank
 int64_t device_bytes_peak(void);       // the most it has held, the back end's workspace included
@@ -30,7 +43,7 @@ void device_copy(void* dst, const void* src, int64_t bytes);
 
 // dst = src, or dst += src, for `rows` rows of `width` that lie `pitch` apart.
 void copy_rows(void* dst, int64_t dst_pitch, const void* src, int64_t src_pitch, int64_t width,
-               int64_t rows);  // in bytes
+               int64_t rows);  // in bytes, multiples of 4
 void add_rows(float* dst, int64_t dst_pitch, const float* src, int64_t src_pitch, int64_t width,
               int64_t rows);  // in floats
 
@@ -53,6 +66,7 @@ typedef struct {
 typedef struct {
     const int32_t* first;
     const int32_t* end;
+    int64_t pairs;  // of query and key that they let through, roughly: for reporting progress
 } KeyRanges;
 
 // q and out are (tokens, heads, head_size), lse and delta are (tokens, heads), and kv is K followed

@@ -13,12 +13,12 @@ typedef struct {
     int rank, size;           // this rank's place in the group, and the number of members
     int stride;               // the distance between members, in ranks of the job
     int64_t bytes_sent;       // by this rank; an all-reduce counts as reduce-scatter + all-gather
-    struct Channel* channel;  // the back end's communicator
+    void* channel;  // the back end's communicator
 } Group;
 
 // All ranks call these together, each for its own group along the same axis.
 void comm_connect(Group* group);
-void comm_disconnect(Group* group);
+void comm_disconnect_all(void);
 
 // Sends to the next member of the ring, and receives from the previous one.
 void comm_shift(Group* group, void* recv, const void* send, int64_t bytes);
@@ -36,3 +36,17 @@ void comm_all_reduce(Group* group, void* buffer, int64_t count, DType type);
 
 // Device work issued from now on sees the end of every transfer started so far.
 void comm_wait(void);
+
+// ---------------------------------------------------------------------------------------------
+// What comm.c asks of a back end, for groups of two or more
+
+enum { MAX_CHANNELS = 8 };  // they close in the reverse of the order that they opened in
+typedef enum { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE } Collective;
+
+void* channel_open(const Group* group);
+void channel_close(void* channel);
+void channel_exchange(const Group* group, void* recv, const int64_t* recv_bytes, const void* send,
+                      const int64_t* send_bytes);  // an all-to-all, whose pieces may be empty
+void channel_collective(const Group* group, Collective kind, void* buffer, int64_t count,
+                        DType type);
+void channel_wait(void);

@@ -136,6 +136,6 @@ void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const C
 // This rank's queries against the keys of ring member `owner`.
 static inline KeyRanges cp_ranges(const ContextParallel* cp, int owner) {
     const int32_t* first = cp->ranges + 2 * cp->shape.tokens * owner;
-    KeyRanges ranges = {first, first + cp->shape.tokens};
+    KeyRanges ranges = {first, first + cp->shape.tokens, cp->pairs / cp->ring->size};
     return ranges;
 }

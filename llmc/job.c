@@ -1,101 +1,49 @@
-// job.h on MPI. Both back ends use it: NCCL, too, needs MPI to start its ranks.
+// Messages and failures. The rest of job.h is in mpi/job.c, or without MPI in cuda/alone.c.
 #include "job.h"
 
-#include <mpi.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
 
-enum {
-    PIECE_BYTES = 1 << 24,  // MPI counts are ints, so long messages go in pieces
-    TAG_FAILED = 1,
-};
-
-static struct {
-    bool launched;
-    int rank, size, local_size;
-} job = {false, 0, 1, 1};
-
-void job_start(void) {
-    setvbuf(stdout, NULL, _IOLBF, 0);
-    job.launched = getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
-    if (!job.launched) {
-        return;
-    }
-    setenv("OMPI_MCA_orte_execute_quiet", "1", 0);  // no banner from MPI_Abort under our message
-    int provided;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
-    MPI_Comm_rank(MPI_COMM_WORLD, &job.rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &job.size);
-    MPI_Comm local;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local);
-    MPI_Comm_size(local, &job.local_size);
-    MPI_Comm_free(&local);
-}
-
-void job_finish(void) {
-    if (job.launched) {
-        job_barrier();
-        MPI_Finalize();
-    }
-}
-
-int job_rank(void) {
-    return job.rank;
-}
-
-int job_size(void) {
-    return job.size;
-}
-
-int job_local_size(void) {
-    return job.local_size;
-}
-
 void say(const char* format, ...) {
-    if (job.rank == 0) {
+    if (job_rank() == 0) {
         va_list args;
         va_start(args, format);
         vprintf(format, args);
         va_end(args);
         putchar('\n');
+        fflush(stdout);
     }
 }
 
-// Most errors strike every rank at once, and some strike only one. Each failing rank tells the
-// ranks above it, then listens for a second: the lowest of them hears nothing, and reports.
-static bool lower_rank_failed(void) {
-    for (int rank = job.rank + 1; rank < job.size; rank++) {
-        MPI_Request request;
-        MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_FAILED, MPI_COMM_WORLD, &request);
-        MPI_Request_free(&request);
+// In one write, so that ranks do not interleave.
+static void print_error(const char* format, va_list args) {
+    char message[8192];
+    vsnprintf(message, sizeof message, format, args);
+    if (job_rank() == 0) {
+        fprintf(stderr, "error: %s\n", message);
+    } else {
+        fprintf(stderr, "error: on rank %d, %s\n", job_rank(), message);
     }
-    int heard = 0;
-    for (double start = now_seconds(); job.rank > 0 && !heard && now_seconds() < start + 1;) {
-        MPI_Iprobe(MPI_ANY_SOURCE, TAG_FAILED, MPI_COMM_WORLD, &heard, MPI_STATUS_IGNORE);
-        usleep(1000);
-    }
-    return heard;
 }
 
 void fail(const char* format, ...) {
-    char message[8192];
+    job_wait_to_report();
     va_list args;
     va_start(args, format);
-    vsnprintf(message, sizeof message, format, args);
+    print_error(format, args);
     va_end(args);
-    if (lower_rank_failed()) {
-        sleep(10);  // its abort ends this rank; should that not come, report after all
-    }
-    if (job.rank == 0) {
-        fprintf(stderr, "error: %s\n", message);
-    } else {
-        fprintf(stderr, "error: on rank %d, %s\n", job.rank, message);
-    }
-    if (job.launched) {
-        MPI_Abort(MPI_COMM_WORLD, 1);
-    }
+    job_abort();
     exit(1);
+}
+
+void abandon(const char* format, ...) {
+    usleep(500000 * min64(job_local_rank(), 8));  // the first to leave ends the others
+    va_list args;
+    va_start(args, format);
+    print_error(format, args);
+    va_end(args);
+    _exit(1);
 }
 
 static void* check_memory(void* memory, int64_t bytes) {
@@ -111,55 +59,4 @@ void* host_alloc(int64_t bytes) {
 
 void* host_resize(void* memory, int64_t bytes) {
     return check_memory(realloc(memory, max64(bytes, 1)), bytes);
-}
-
-// MPI_Wait spins. A rank that is kept waiting sleeps instead, and leaves its core to the others.
-static void wait_politely(MPI_Request* request) {
-    double start = now_seconds();
-    for (int done = 0; !done;) {
-        MPI_Test(request, &done, MPI_STATUS_IGNORE);
-        if (!done && now_seconds() > start + 0.01) {
-            usleep(200);
-        }
-    }
-}
-
-void job_broadcast(void* data, int64_t bytes) {
-    for (int64_t at = 0; job.size > 1 && at < bytes; at += PIECE_BYTES) {
-        MPI_Request request;
-        int count = (int)min64(PIECE_BYTES, bytes - at);
-        MPI_Ibcast((char*)data + at, count, MPI_BYTE, 0, MPI_COMM_WORLD, &request);
-        wait_politely(&request);
-    }
-}
-
-void job_merge(void* data, int64_t bytes) {
-    job_barrier();
-    for (int64_t at = 0; job.size > 1 && at < bytes; at += PIECE_BYTES) {
-        char* piece = (char*)data + at;
-        int count = (int)min64(PIECE_BYTES, bytes - at);
-        const void* mine = job.rank == 0 ? MPI_IN_PLACE : piece;
-        MPI_Reduce(mine, piece, count, MPI_BYTE, MPI_BOR, 0, MPI_COMM_WORLD);
-    }
-}
-
-static double reduce(double value, MPI_Op op) {
-    if (job.size > 1) {
-        MPI_Request request;
-        MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, op, MPI_COMM_WORLD, &request);
-        wait_politely(&request);
-    }
-    return value;
-}
-
-double job_max(double value) {
-    return reduce(value, MPI_MAX);
-}
-
-double job_sum(double value) {
-    return reduce(value, MPI_SUM);
-}
-
-void job_barrier(void) {
-    reduce(0, MPI_SUM);
 }

@@ -10,13 +10,17 @@ void job_finish(void);
 
 int job_rank(void);
 int job_size(void);
-int job_local_size(void);  // ranks on this machine
+int job_local_rank(void);  // among the ranks on this machine
+int job_local_size(void);
 
 // Prints a line on rank 0.
 void say(const char* format, ...) PRINTF_LIKE(1);
 
 // Ends every rank with status 1. Any set of ranks may call it: only one of them prints.
 void fail(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
+
+// The same from any thread, without calling MPI: this rank exits, and the launcher ends the rest.
+void abandon(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
 
 // Zeroed host memory, or a failure that says how much was asked for.
 void* host_alloc(int64_t bytes) __attribute__((returns_nonnull));
@@ -25,6 +29,11 @@ void* host_resize(void* memory, int64_t bytes) __attribute__((returns_nonnull));
 // Every rank calls these together, and they return when done.
 void job_broadcast(void* data, int64_t bytes);  // from rank 0
 void job_merge(void* data, int64_t bytes);      // rank 0 gets the bitwise OR of all ranks' data
+void job_all_gather(void* data, int bytes);  // in place: `bytes` for each rank, in order
 double job_max(double value);
 double job_sum(double value);
 void job_barrier(void);
+
+// For `fail`. The first returns on one of the failing ranks, and the second ends all the others.
+void job_wait_to_report(void);
+void job_abort(void);

@@ -19,20 +19,12 @@ Mesh mesh_make(const Options* o, int rank, int ranks) {
 }
 
 // DP only chooses rows: its gradients travel with CP's, among the replicas.
-static void each_channel(Mesh* mesh, void (*apply)(Group*)) {
-    apply(&mesh->tp);
-    apply(&mesh->ulysses);
-    apply(&mesh->ring);
-    apply(&mesh->replicas);
-    apply(&mesh->world);
-}
-
 void mesh_connect(Mesh* mesh) {
-    each_channel(mesh, comm_connect);
-}
-
-void mesh_disconnect(Mesh* mesh) {
-    each_channel(mesh, comm_disconnect);
+    comm_connect(&mesh->tp);
+    comm_connect(&mesh->ulysses);
+    comm_connect(&mesh->ring);
+    comm_connect(&mesh->replicas);
+    comm_connect(&mesh->world);
 }
 
 floatX* tp_reduce(Mesh* mesh, floatX* partial, int64_t count) {

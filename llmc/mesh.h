@@ -21,7 +21,6 @@ typedef struct {
 
 Mesh mesh_make(const Options* o, int rank, int ranks);
 void mesh_connect(Mesh* mesh);
-void mesh_disconnect(Mesh* mesh);
 
 // Megatron's TP splits a pair of matrices so that each rank ends with a partial sum. Without SP
 // these are all-reduced. With SP the all-reduce comes in its two halves, with the norm between:

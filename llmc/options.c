@@ -122,6 +122,10 @@ static const Flag FLAGS[] = {
         "TP ranks also split norms and residuals by token"},
     {"threads", 0, INTEGER, AT(threads), UNSAVED, "N", 1, 4096,
         "(OMP_NUM_THREADS, or cores / ranks)", "CPU threads a rank"},
+    {"comm-timeout", 0, INTEGER, AT(comm_timeout), UNSAVED, "SECONDS", 0, 1e9,
+        "(600 on GPUs, else 0)", "to wait for another rank; 0 is for ever"},
+    {"atomic-dq", 0, SWITCH, AT(atomic_dq), UNSAVED, "", 0, 1, "0",
+        "GPUs, bf16: less work in attention's backward, but runs differ in rounding"},
 
     {.help = "Memory"},
     {"zero", 'z', CHOICE, AT(zero), UNSAVED, "0|1", 0, 0, "0",

@@ -28,7 +28,7 @@ typedef struct {
     double lr, final_lr_frac, weight_decay, beta1, beta2, clip;
     int64_t warmup, schedule, seed;
 
-    int64_t cp, cp_scheme, cp_layout, cp_comm, ulysses, tp, sp, threads;
+    int64_t cp, cp_scheme, cp_layout, cp_comm, ulysses, tp, sp, threads, comm_timeout, atomic_dq;
     int64_t zero, loss_chunk;
 
     const char* out;

@@ -1,6 +1,7 @@
 #include "report.h"
 
 #include <math.h>
+#include <pthread.h>
 
 #include "backend.h"
 #include "job.h"
@@ -62,38 +63,52 @@ void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
         rows > o->batch * mesh->dp.size ? "es" : "", window);
 }
 
-static struct {
+static pthread_mutex_t progress_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct Progress {
     const char* what;
-    int64_t step, micro_batches, index;
-    double flops, done;
+    int64_t step, micro_batches;
     double start, next_report;
+    int64_t issued;      // micro-batches
+    double flops, done;  // of those
 } progress;
 
 void progress_begin(const char* what, int64_t step, int64_t micro_batches) {
-    progress.what = what;
-    progress.step = step;
-    progress.micro_batches = micro_batches;
-    progress.start = now_seconds();
-    progress.next_report = 4;
+    pthread_mutex_lock(&progress_lock);
+    progress = (struct Progress){what, step, micro_batches, now_seconds(), 4};
+    pthread_mutex_unlock(&progress_lock);
 }
 
-void progress_micro_batch(int64_t index, double flops) {
-    progress.index = index;
-    progress.flops = fmax(flops, 1);
-    progress.done = 0;
+void progress_micro_batch(double flops) {
+    pthread_mutex_lock(&progress_lock);
+    progress.issued++;
+    progress.flops += flops;
+    pthread_mutex_unlock(&progress_lock);
 }
 
 // Whole lines, since under mpirun a terminal cannot be told from a file. They grow rarer with time.
 void progress_advance(double flops) {
+    pthread_mutex_lock(&progress_lock);
     progress.done += flops;
     double seconds = now_seconds() - progress.start;
-    if (seconds >= progress.next_report) {
-        double share = ((double)progress.index + fmin(1, progress.done / progress.flops)) /
+    if (progress.flops > 0 && seconds >= progress.next_report) {
+        double share = fmin(1, progress.done / progress.flops) * (double)progress.issued /
                        (double)progress.micro_batches;
         say("  %s " N ": %2.0f%% after %s", progress.what, progress.step, floor(100 * share),
             text_duration(seconds).text);
         progress.next_report = seconds + fmin(60, fmax(5, seconds / 4));
     }
+    pthread_mutex_unlock(&progress_lock);
+}
+
+// Model FLOPs leave out the one product in seven that attention's backward pass only repeats.
+static ShortText text_mfu(const StepResult* r) {
+    ShortText mfu = {""};
+    const double peak = job_sum(backend_peak_flops());
+    if (backend_peak_flops() > 0) {
+        const double flops = r->attention_flops * 6 / 7 + r->matmul_flops;
+        snprintf(mfu.text, sizeof mfu.text, " | MFU %.1f%%", 100 * flops / r->seconds / peak);
+    }
+    return mfu;
 }
 
 void report_step(const Options* o, const StepResult* r, FILE* log) {
@@ -107,9 +122,9 @@ void report_step(const Options* o, const StepResult* r, FILE* log) {
     double tokens_per_s = (double)o->tokens_per_step / r->seconds;
     int64_t peak_bytes = (int64_t)job_max((double)device_bytes_peak());
     say("step %4" PRId64 "/" N " | loss %.6f | norm %.4f | lr %.2e | %.3f s | %s tok/s | %sFLOP/s"
-        " | %s left",
+        "%s | %s left",
         r->step, o->steps, r->loss, r->grad_norm, r->lr, r->seconds, text_count(tokens_per_s).text,
-        text_count(r->flops / r->seconds).text,
+        text_count((r->attention_flops + r->matmul_flops) / r->seconds).text, text_mfu(r).text,
         text_duration(typical_seconds * (double)(o->steps - r->step)).text);
     rundir_log(log,
                "{\"step\": " N ", \"loss\": %s, \"grad_norm\": %s, \"lr\": %s, \"seconds\": %s, "

@@ -13,16 +13,16 @@ typedef struct {
 void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
                   const DataLoader* train, const DataLoader* val);
 
-// A step or a validation is a number of micro-batches, and the progress of each is the share of
-// its attention FLOPs that the back end has reported to progress_advance.
+// A step or a validation is a number of micro-batches, and its progress is the share of their
+// attention FLOPs that the back end has reported to progress_advance. The host may run ahead.
 void progress_begin(const char* what, int64_t step, int64_t micro_batches);
-void progress_micro_batch(int64_t index, double flops);
+void progress_micro_batch(double flops);
 void progress_advance(double flops);
 
 typedef struct {
     int64_t step;  // from 1
     double loss, grad_norm, lr, seconds;
-    double flops;      // of the whole job
+    double attention_flops, matmul_flops;  // of the whole job
     int64_t cp_bytes;  // of the largest rank
     int64_t epoch;     // from 1
 } StepResult;

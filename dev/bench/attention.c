@@ -28,7 +28,7 @@ int main(int argc, char** argv) {
     const AttentionShape shape = {tokens, heads, heads, head_size, 1, 0};
     const int64_t count = tokens * heads * head_size;
     job_start();
-    backend_start(0, NULL);
+    backend_start(&(BackendOptions){0});
     say("%s", backend_describe());
 
     int32_t* host_end = host_alloc(4 * tokens);

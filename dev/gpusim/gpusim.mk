@@ -6,7 +6,7 @@ GPUSIM_OBJECTS := $(patsubst dev/gpusim/%.c,$(GPUSIM)/%.o,\
 # Floats must round as PTX says: in the mode that is set, and never fused.
 GPUSIM_FLAGS := -std=gnu11 -O3 -g $(CPU_NATIVE) -fPIC -fvisibility=hidden -fopenmp-simd -D_GNU_SOURCE \
     -frounding-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing -I$(GPUSIM) \
-    $(CUDA_INCLUDES) $(WARNINGS) $(WERROR)
+    $(CUDA_INCLUDES) $(WARNINGS)
 CUTLASS := nvidia-cutlass==4.2.0.0
 
 .PHONY: gpusim

@@ -165,7 +165,7 @@ int main(void) {
         {200, 1, 1, 104, 1, 0}, {513, 2, 2, 32, 2, 1}, {1201, 1, 1, 8, 1, 0},
     };
     job_start();
-    backend_start(0, NULL);
+    backend_start(&(BackendOptions){0});
     say("%s", backend_describe());
     for (int i = 0; i < COUNT(shapes) * MASKS; i++) {
         Case c = make_case(shapes[i / MASKS], (MaskKind)(i % MASKS));

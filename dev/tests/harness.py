@@ -33,7 +33,7 @@ def cases(*values):
 class Result:
     def __init__(self, command, process):
         self.command, self.status = shlex.join(command), process.returncode
-        self.out, self.err = process.stdout, process.stderr
+        self.out, self.err = process.stdout, process.stderr.replace("\0", "")  # Open MPI 5's
 
     def __str__(self):
         return f"$ {self.command}\n{self.out}{self.err}(exit status {self.status})"

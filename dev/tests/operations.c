@@ -265,7 +265,7 @@ static void check_rows(int64_t rows, int64_t width) {
 
 int main(void) {
     job_start();
-    backend_start(0, NULL);
+    backend_start(&(BackendOptions){0});
     say("%s", backend_describe());
     for (int flag = 0; flag < 2; flag++) {
         check_matmul(1, 8, 8, flag);

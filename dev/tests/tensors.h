@@ -4,6 +4,7 @@
 #include "expect.h"
 #include "llmc/backend.h"
 
+#define ON_GPU (strncmp(backend_describe(), "CPU", 3) != 0)
 #define ROUNDING (X_IS_BF16 ? 4e-3 : 1e-6)  // of a result that went through floatX
 #define EXACT 1e-6                          // of one that stayed in fp32
 

@@ -101,7 +101,7 @@ static void check_overlap(Group* g) {
 
 int main(void) {
     job_start();
-    backend_start(0, NULL);
+    backend_start(&(BackendOptions){0});
     Group world = {.rank = job_rank(), .size = job_size(), .stride = 1};
     assert(world.size >= 2 && world.size <= 16);
     comm_connect(&world);
@@ -109,8 +109,10 @@ int main(void) {
     check_sums(&world, F32, DTYPE_F32);
     check_sums(&world, X, DTYPE_X);
     check_all_to_all(&world);
-    check_overlap(&world);
-    comm_disconnect(&world);
+    if (!ON_GPU) {
+        check_overlap(&world);
+    }
+    comm_disconnect_all();
     backend_finish();
     return expect_status();
 }

@@ -14,12 +14,6 @@ void* thread_scratch(void);
 // It keeps transfers moving and progress reported.
 void heartbeat(double flops);
 
-// comm.c: lets MPI advance the transfers that were started. Main thread only.
-void comm_poll(void);
-
-// threads.c: gives this rank its share of the machine's cores, and returns its thread count.
-int threads_start(int requested);
-
 // attention.c: the vector instructions that the kernels were built for.
 const char* attention_describe(void);
 

@@ -2,9 +2,15 @@
 #include <omp.h>
 #include <stdio.h>
 #include <unistd.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #include "cpu.h"
 #include "llmc/job.h"
+#include "llmc/mpi/host.h"
+#include "llmc/threads.h"
+#include "llmc/watchdog.h"
 
 enum { ALIGNMENT = 256 };
 
@@ -16,9 +22,15 @@ static struct {
     void (*on_progress)(double flops);
 } cpu;
 
-void backend_start(int threads, void (*on_progress)(double flops)) {
-    threads = threads_start(threads);
-    cpu.on_progress = on_progress;
+void backend_start(const BackendOptions* options) {
+    const int threads = threads_start(options->threads);
+#ifdef __SSE__
+    // Sharp attention makes denormal products, which are too small to matter and slow on x86.
+#pragma omp parallel
+    _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+#endif
+    watchdog_start(options->comm_timeout, NULL);  // by default none: a step can take hours here
+    cpu.on_progress = options->on_progress;
     cpu.scratch = device_alloc((int64_t)threads * THREAD_SCRATCH_BYTES);
     snprintf(cpu.description, sizeof cpu.description, "CPU, %s, %d thread%s a rank, %s, %s",
              PRECISION_NAME, threads, threads == 1 ? "" : "s", attention_describe(),
@@ -26,12 +38,21 @@ void backend_start(int threads, void (*on_progress)(double flops)) {
 }
 
 void backend_finish(void) {
+    watchdog_stop();
     onednn_finish();
     device_free(cpu.scratch);
 }
 
 const char* backend_describe(void) {
     return cpu.description;
+}
+
+double backend_peak_flops(void) {
+    return 0;
+}
+
+void backend_phase(const char* name) {
+    (void)name;
 }
 
 void* thread_scratch(void) {
@@ -43,7 +64,7 @@ void heartbeat(double flops) {
         __atomic_fetch_add(&cpu.unreported_flops, (int64_t)flops, __ATOMIC_RELAXED);
     }
     if (omp_get_thread_num() == 0) {
-        comm_poll();
+        host_poll();
         if (flops > 0 && cpu.on_progress) {
             cpu.on_progress(
                 (double)__atomic_exchange_n(&cpu.unreported_flops, 0, __ATOMIC_RELAXED));

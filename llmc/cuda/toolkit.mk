@@ -1,8 +1,5 @@
 # Finds the CUDA Toolkit, NCCL and MPI's flags. Each of NVCC, CUDA_HOME and NCCL_HOME can be given.
 
-
-first_of = $(firstword $(wildcard $(1)))
-
 NVCC ?= $(call first_of,$(addsuffix /bin/nvcc,$(CUDA_HOME) $(CUDA_PATH)) \
     $(shell command -v nvcc) /usr/local/cuda/bin/nvcc /opt/cuda/bin/nvcc)
 NVCC := $(NVCC)
@@ -37,7 +34,7 @@ MPI_LIBS = $(call link_from,$(shell $(MPICC) --showme:libdirs)) -lmpi
 .PHONY: cuda-toolkit
 cuda-toolkit:
 	@test -n "$(CUDA_TOP)" || { echo "error: nvcc was not found$(if $(NVCC), at $(NVCC)). Install" \
-	    "the CUDA Toolkit 12 or 13, or name it: CUDA_HOME=/path/to/cuda" >&2; exit 1; }
+	    "the CUDA Toolkit 12 or 13, name it (CUDA_HOME=/path/to/cuda), or build with DEVICE=cpu" >&2; exit 1; }
 	@test -n "$(CUDA_HEADER)" -a -n "$(CUDA_LIB)" || { echo "error: the toolkit of $(NVCC) has no" \
 	    "cuBLASLt. Install its libcublas-dev package, or name another: CUDA_HOME=..." >&2; exit 1; }
 	@test -n "$(NO_MULTI_GPU)$(NCCL_LIBRARY)" || { echo "error: nccl.h and libnccl.so.2 are not under" \

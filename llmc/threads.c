@@ -3,16 +3,14 @@
 // Neither of Open MPI's defaults suits OpenMP. It binds one or two ranks to a single core each,
 // which leaves the other cores idle; and unbound ranks each start a thread on every core, where
 // they spin against each other. So the ranks of a machine divide its cores among themselves.
+#include "threads.h"
+
 #include <omp.h>
 #include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
 
-#include "cpu.h"
-#include "llmc/job.h"
+#include "job.h"
 
 #ifdef __linux__
 
@@ -82,10 +80,5 @@ int threads_start(int requested) {
         threads = omp_get_max_threads();
     }
     omp_set_num_threads(threads);
-#ifdef __SSE__
-    // Sharp attention makes denormal products, which are too small to matter and slow on x86.
-#pragma omp parallel
-    _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
-#endif
     return threads;
 }

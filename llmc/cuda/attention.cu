@@ -1,0 +1,92 @@
+// Attention's entry points, and its two small kernels. The large ones are in plain.cu and flash/.
+#include "kernels.cuh"
+
+#ifdef PRECISION_BF16
+constexpr auto forward = flash_forward;
+constexpr auto backward = flash_backward;
+#else
+constexpr auto forward = plain_forward;
+constexpr auto backward = plain_backward;
+#endif
+
+static double flops_of(KeyRanges ranges, const AttentionShape* s, bool is_backward) {
+    return (double)ranges.pairs * s->heads * attention_flops(s->head_size, is_backward);
+}
+
+void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
+                       const AttentionShape* shape) {
+    const ForwardArgs args = {out, lse, q, kv, ranges, *shape};
+    forward(&args);
+    monitor_attention(flops_of(ranges, shape, false));
+}
+
+void attention_backward(float* dq, float* dkv, const floatX* dout, const float* delta,
+                        const float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
+                        const AttentionShape* shape) {
+    const BackwardArgs args = {dq, dkv, dout, delta, lse, q, kv, ranges, *shape};
+    backward(&args);
+    monitor_attention(flops_of(ranges, shape, true));
+}
+
+// In both kernels a row is one head of one token, and a group of lanes within a warp takes it.
+static int lanes_for(int packs) {
+    int lanes = 1;
+    while (lanes < packs) {
+        lanes *= 2;
+    }
+    return lanes;
+}
+
+__global__ void merge_kernel(float* out, float* lse, const float* block_out, const float* block_lse,
+                             int64_t rows, int head_size, int lanes) {
+    const int64_t row = thread_in_grid() / lanes;
+    const int d = 4 * (lane_id() % lanes);
+    const float ours = row < rows ? lse[row] : 0;
+    const float theirs = row < rows ? block_lse[row] : -INFINITY;
+    __syncwarp();  // all have read lse before one writes it
+    if (theirs == -INFINITY || d >= head_size) {
+        return;
+    }
+    const float top = fmaxf(ours, theirs);
+    const float a = expf(ours - top);
+    const float b = expf(theirs - top);
+    const float share = 1 / (a + b);
+    const Floats<4> x = load<4>(out + row * head_size + d);
+    const Floats<4> y = load<4>(block_out + row * head_size + d);
+    store(out + row * head_size + d, each<4>([&](int i) { return (a * x[i] + b * y[i]) * share; }));
+    if (d == 0) {
+        lse[row] = top + logf(a + b);
+    }
+}
+
+void attention_merge(float* out, float* lse, const float* block_out, const float* block_lse,
+                     const AttentionShape* shape) {
+    const int64_t rows = shape->tokens * shape->heads;
+    const int lanes = lanes_for(shape->head_size / 4);
+    LAUNCH(merge_kernel, blocks_for(rows * lanes), out, lse, block_out, block_lse, rows,
+           shape->head_size, lanes);
+}
+
+__global__ void delta_kernel(float* delta, const floatX* dout, const floatX* out, int64_t rows,
+                             int head_size, int lanes) {
+    const int64_t row = thread_in_grid() / lanes;
+    const int d = PACK * (lane_id() % lanes);
+    float sum = 0;
+    if (row < rows && d < head_size) {
+        const Pack x = load(dout + row * head_size + d);
+        const Pack y = load(out + row * head_size + d);
+        UNROLLED for (int i = 0; i < PACK; i++) {
+            sum += x[i] * y[i];
+        }
+    }
+    sum = warp_sum(sum, lanes);
+    if (row < rows && d == 0) {
+        delta[row] = sum;
+    }
+}
+
+void attention_delta(float* delta, const floatX* dout, const floatX* out, int64_t count,
+                     int head_size) {
+    const int lanes = lanes_for(head_size / PACK);
+    LAUNCH(delta_kernel, blocks_for(count * lanes), delta, dout, out, count, head_size, lanes);
+}

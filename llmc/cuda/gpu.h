@@ -1,0 +1,77 @@
+// What the files of the CUDA back end share. A process has one GPU, and on it two streams: this
+// one for every operation of backend.h, and one in comm.c for every transfer.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "llmc/base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#include "llmc/backend.h"
+#include "llmc/job.h"
+
+#define WORKSPACE_BYTES (32 << 20)  // what NVIDIA advises for cuBLASLt on Hopper
+
+typedef struct {
+    int device;
+    cudaStream_t stream;
+    void* workspace;  // each operation's own while it runs, since they run in order
+    bool shared;      // some GPU of the job serves several ranks, which NCCL does not allow
+    bool atomic_dq;
+} Gpu;
+
+extern Gpu gpu;
+
+// device.c: ends the job if a call failed.
+#define CUDA(call) cuda_check(call, __FILE__, __LINE__)
+void cuda_check(cudaError_t error, const char* file, int line);
+
+// memory.c and matmul.c. `ranks_here` share this GPU.
+void memory_start(int ranks_here);
+void memory_finish(void);
+void matmul_start(void);
+void matmul_finish(void);
+
+// sums.cu: over the n tokens, dbias += dout, and dgain += dout times x normalized by its `stats`.
+// Either may be NULL.
+void add_column_sums(float* dbias, float* dgain, const floatX* dout, const floatX* x,
+                     const float* stats, int64_t n, int64_t width);
+
+// monitor.c follows the GPU, which the host runs ahead of. Call these after queueing the work.
+void monitor_start(const BackendOptions* options);
+void monitor_finish(void);
+void monitor_attention(double flops);
+void monitor_transfer(cudaStream_t stream);
+void monitor_poll(void);
+
+// comm.c: ends the job if NCCL has met an error. Any thread may call it.
+void channels_check(void);
+
+// The two implementations of attention: plain.cu, and for bf16 flash/.
+typedef struct {
+    float *out, *lse;
+    const floatX *q, *kv;
+    KeyRanges ranges;
+    AttentionShape shape;
+} ForwardArgs;
+
+typedef struct {
+    float *dq, *dkv;
+    const floatX* dout;
+    const float *delta, *lse;
+    const floatX *q, *kv;
+    KeyRanges ranges;
+    AttentionShape shape;
+} BackwardArgs;
+
+void plain_forward(const ForwardArgs* args);
+void plain_backward(const BackwardArgs* args);
+void flash_forward(const ForwardArgs* args);
+void flash_backward(const BackwardArgs* args);
+void flash_check(int head_size);  // ends the job if the two disagree
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,115 @@
+// The GPU's memory, and the way to it from the host's.
+//
+// A copy from ordinary host memory may make the host wait for the stream. So uploads pass through
+// a ring of pinned buffers, and the host waits only when it is a whole ring ahead of the GPU.
+#include "gpu.h"
+
+enum { STAGES = 4, STAGE_BYTES = 8 << 20 };
+
+typedef struct Allocation {
+    struct Allocation* next;
+    void* memory;
+    int64_t bytes;
+} Allocation;
+
+static struct {
+    Allocation* allocations;
+    int64_t available, bytes, peak;
+    char* stages;
+    cudaEvent_t emptied[STAGES];
+    int stage;
+    int64_t filled;  // of that stage
+} memory;
+
+void memory_start(int ranks_here) {
+    gpu.workspace = device_alloc(WORKSPACE_BYTES);
+    CUDA(cudaMallocHost((void**)&memory.stages, (size_t)STAGES * STAGE_BYTES));
+    for (int i = 0; i < STAGES; i++) {
+        CUDA(cudaEventCreateWithFlags(&memory.emptied[i], cudaEventDisableTiming));
+    }
+
+    // The libraries load their kernels, and NCCL makes its buffers, only when they are first used.
+    const int64_t kept_back = job_size() > 1 && !gpu.shared ? 1536 << 20 : 256 << 20;
+    size_t free_bytes;
+    size_t total;
+    job_barrier();
+    CUDA(cudaMemGetInfo(&free_bytes, &total));
+    job_barrier();
+    memory.available = max64(0, (int64_t)free_bytes / ranks_here - kept_back);
+}
+
+void memory_finish(void) {
+    for (int i = 0; i < STAGES; i++) {
+        CUDA(cudaEventDestroy(memory.emptied[i]));
+    }
+    CUDA(cudaFreeHost(memory.stages));
+    device_free(gpu.workspace);
+}
+
+int64_t device_bytes_available(void) {
+    return memory.available;
+}
+
+int64_t device_bytes_peak(void) {
+    return memory.peak;
+}
+
+void* device_alloc(int64_t bytes) {
+    Allocation* a = host_alloc(sizeof(Allocation));
+    *a = (Allocation){memory.allocations, NULL, bytes};
+    const cudaError_t error = cudaMalloc(&a->memory, max64(bytes, 1));
+    if (error == cudaErrorMemoryAllocation) {
+        fail("out of GPU memory: could not allocate %" PRId64 " MiB; see whether nvidia-smi shows "
+             "other jobs, or lower -b or -t",
+             bytes >> 20);
+    }
+    CUDA(error);
+    memory.allocations = a;
+    memory.bytes += bytes;
+    memory.peak = max64(memory.peak, memory.bytes);
+    return a->memory;
+}
+
+void device_free(void* pointer) {
+    Allocation** link = &memory.allocations;
+    while ((*link)->memory != pointer) {
+        link = &(*link)->next;
+    }
+    Allocation* a = *link;
+    *link = a->next;
+    memory.bytes -= a->bytes;
+    CUDA(cudaStreamSynchronize(gpu.stream));
+    CUDA(cudaFree(pointer));
+    free(a);
+}
+
+void device_upload(void* dst, const void* host, int64_t bytes) {
+    for (int64_t at = 0; at < bytes;) {
+        if (memory.filled == STAGE_BYTES) {
+            CUDA(cudaEventRecord(memory.emptied[memory.stage], gpu.stream));
+            memory.stage = (memory.stage + 1) % STAGES;
+            memory.filled = 0;
+            CUDA(cudaEventSynchronize(memory.emptied[memory.stage]));
+        }
+        const int64_t piece = min64(bytes - at, STAGE_BYTES - memory.filled);
+        char* staged = memory.stages + (int64_t)memory.stage * STAGE_BYTES + memory.filled;
+        memcpy(staged, (const char*)host + at, piece);
+        CUDA(cudaMemcpyAsync((char*)dst + at, staged, piece, cudaMemcpyHostToDevice, gpu.stream));
+        memory.filled += round_up(piece, 256);
+        at += piece;
+    }
+}
+
+void device_download(void* host, const void* src, int64_t bytes) {
+    CUDA(cudaMemcpyAsync(host, src, bytes, cudaMemcpyDeviceToHost, gpu.stream));
+    CUDA(cudaStreamSynchronize(gpu.stream));
+    monitor_poll();
+}
+
+void device_fill(void* dst, int byte, int64_t bytes) {
+    CUDA(cudaMemsetAsync(dst, byte, bytes, gpu.stream));
+}
+
+void device_copy(void* dst, const void* src, int64_t bytes) {
+    CUDA(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDeviceToDevice, gpu.stream));
+}
