@@ -20,6 +20,10 @@ show() {
     scripts/mpirun.sh "$ranks" "$@"
 }
 
+if [[ -z ${DEVICE:-} ]] && nvidia-smi -L &>/dev/null && ! make -s cuda-toolkit; then
+    echo "note: so this demo runs on the CPU"
+    export DEVICE=cpu
+fi
 make --no-print-directory -j4 all
 mkdir -p runs
 out=${OUT:-$(mktemp -d "runs/demo-$(date +%m%d-%H%M)-XXX")}
@@ -32,7 +36,7 @@ fi
 # A processor without bf16 is about a third as fast, so it gets `tiny` at half its width.
 if [[ -n ${MODEL:-} ]]; then
     read -ra model <<<"$MODEL"
-elif [[ $(./train_gpt_cp --version) == *bf16* ]]; then
+elif [[ $(./train_gpt_cp --version) == *bf16* || $(readlink train_gpt_cp) == *cuda* ]]; then
     model=(-e tiny)
 else
     model=(-e tiny --channels 64 --heads 1)

@@ -1,4 +1,4 @@
-// Times causal attention, forward and backward: attention [TOKENS [HEADS [HEAD_SIZE]]].
+// Times causal attention, forward and backward: attention [TOKENS [HEADS [HEAD_SIZE [atomic]]]].
 #include <stdio.h>
 
 #include "llmc/backend.h"
@@ -28,7 +28,7 @@ int main(int argc, char** argv) {
     const AttentionShape shape = {tokens, heads, heads, head_size, 1, 0};
     const int64_t count = tokens * heads * head_size;
     job_start();
-    backend_start(&(BackendOptions){0});
+    backend_start(&(BackendOptions){.atomic_dq = argc > 4});
     say("%s", backend_describe());
 
     int32_t* host_end = host_alloc(4 * tokens);
@@ -48,7 +48,7 @@ int main(int argc, char** argv) {
 
     for (int backward = 0; backward < 2; backward++) {
         double best = 1e30;
-        for (double begin = now_seconds(), start; (start = now_seconds()) < begin + 3;) {
+        for (double begin = now_seconds(), start; (start = now_seconds()) < begin + 2;) {
             if (backward) {
                 attention_backward(out, dkv, q, delta, lse, q, kv, causal, &shape);
             } else {
@@ -60,7 +60,7 @@ int main(int argc, char** argv) {
             best = seconds < best ? seconds : best;
         }
         double pairs = (double)tokens * (double)(tokens + 1) / 2 * heads;
-        say("%-8s %8.3f s  %6.1f GFLOP/s", backward ? "backward" : "forward", best,
+        say("%-8s %.6f s  %.1f GFLOP/s", backward ? "backward" : "forward", best,
             pairs * attention_flops(head_size, backward) / best / 1e9);
     }
     backend_finish();

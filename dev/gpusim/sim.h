@@ -63,6 +63,7 @@ typedef struct {
     int process;  // this one's place in the world
     int device;   // its GPU's place in the machine
     double last_call;
+    int64_t host_waits;  // calls that had the host wait for a stream
 } Sim;
 
 extern Sim sim;

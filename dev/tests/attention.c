@@ -1,4 +1,5 @@
 // Attention, its merge and its backward pass against float64, at sizes around every tile's edge.
+// Its arguments may be "atomic", for --atomic-dq, and "short", to leave out the longest shapes.
 #include "tensors.h"
 
 typedef enum { CAUSAL, STRICT, WINDOW, RAGGED, FULL, EMPTY, MASKS } MaskKind;
@@ -158,16 +159,24 @@ static void check_extreme(double level) {
     release_twins();
 }
 
-int main(void) {
+static bool has_word(char** argv, const char* word) {
+    while (*argv && strcmp(*argv, word) != 0) {
+        argv++;
+    }
+    return *argv != NULL;
+}
+
+int main(int argc, char** argv) {
+    (void)argc;
     const AttentionShape shapes[] = {
         {1, 1, 1, 8, 1, 0},     {63, 2, 2, 16, 1, 0},  {65, 4, 1, 24, 4, 0},
         {97, 3, 2, 40, 3, 2},   {128, 2, 1, 64, 2, 0}, {193, 1, 1, 128, 4, 3},
         {200, 1, 1, 104, 1, 0}, {513, 2, 2, 32, 2, 1}, {1201, 1, 1, 8, 1, 0},
     };
     job_start();
-    backend_start(&(BackendOptions){0});
+    backend_start(&(BackendOptions){.atomic_dq = has_word(argv, "atomic")});
     say("%s", backend_describe());
-    for (int i = 0; i < COUNT(shapes) * MASKS; i++) {
+    for (int i = 0; i < (COUNT(shapes) - 2 * has_word(argv, "short")) * MASKS; i++) {
         Case c = make_case(shapes[i / MASKS], (MaskKind)(i % MASKS));
         check_forward(&c, ROUNDING);
         check_backward(&c);

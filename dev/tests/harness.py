@@ -15,6 +15,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = "--channels 32 --heads 2"  # a model for tests that are not about arithmetic
 
+# What scripts/mpirun.sh allows, for a script that calls mpirun itself.
+ANY_MPIRUN = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_plm_rsh_agent": "false",
+}
+
 
 class Skip(Exception):
     """A test raises it where this machine lacks something."""
@@ -143,18 +152,26 @@ def check(*flags, precision="fp32", **options):
     return launch(build(precision) / "test_gpt_cp", *flags, **options)
 
 
-def mutant(folder, path, old, new):
-    """Builds test_gpt_cp in fp32 from a copy of the sources with one fault in it."""
-    built = build("fp32")
-    for name in ("llmc", "dev/reference", "dev/gpusim", built.relative_to(ROOT)):
+def build_cuda(precision, name=None, *variables, **options):
+    """For the A100 alone, to save time: the simulator runs that PTX on its other GPUs too."""
+    need_cuda()
+    variables = "GPU_COMPUTE_CAPABILITY=80", *variables
+    return build(precision, name or "sim", *variables, device="cuda", **options)
+
+
+def mutant(folder, path, old, new, device="cpu", precision="fp32"):
+    """Builds test_gpt_cp from a copy of the sources with one fault in it."""
+    built = (build if device == "cpu" else build_cuda)(precision).relative_to(ROOT)
+    for name in ("llmc", "dev/reference", "dev/gpusim", built):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("Makefile", "train_gpt_cp.cu", "test_gpt_cp.cu"):
         shutil.copy2(ROOT / name, folder / name)
     source = (folder / path).read_text()
     assert source.count(old) == 1, f"{path} no longer has exactly one {old!r}"
     (folder / path).write_text(source.replace(old, new))
-    run("make DEVICE=cpu PRECISION=fp32 build/cpu-fp32/test_gpt_cp", cwd=folder).succeeds()
-    return folder / "build/cpu-fp32/test_gpt_cp"
+    settings = f"DEVICE={device} PRECISION={precision} GPU_COMPUTE_CAPABILITY=80 BUILD={built}"
+    run("make", settings, built / "test_gpt_cp", cwd=folder).succeeds()
+    return folder / built / "test_gpt_cp"
 
 
 def source_text(folder, length=20000):
@@ -193,3 +210,19 @@ def close(ours, theirs, tolerance):
     assert len(ours) == len(theirs) > 0
     error = sum((a - b) ** 2 for a, b in zip(ours, theirs))
     return error <= tolerance**2 * sum(b * b for b in theirs)
+
+
+def endless_run(folder):
+    flags = f"{SMALL} -t 64 --cp 2 -x 1000000 --comm-timeout 3 -o"
+    return "-i", source_text(folder), flags, folder / "run"
+
+
+def stalling(folder):
+    """Put before endless_run's program, this stops rank 1 once the first step is in the log."""
+    script = folder / "stall.sh"
+    script.write_text(
+        'log=$1; shift; [ "$OMPI_COMM_WORLD_RANK" = 0 ] ||\n'
+        '    { until [ -s "$log" ]; do sleep 0.1; done; kill -STOP $$; } &\n'
+        'exec "$@"\n'
+    )
+    return "sh", script, folder / "run/log.jsonl"

@@ -29,7 +29,9 @@ static void check_matmul(int64_t n, int64_t rows, int64_t cols, bool extras) {
                     x.device, weight.device, n, rows, cols);
     expect_close("matmul", out, ROUNDING);
     expect_close("matmul dx", dx, ROUNDING);
-    expect_close("matmul dweight", dweight, 2 * EXACT);
+    // Tensor cores cut their sum off after every 16 terms, where fp32 arithmetic would round it.
+    const double truncation = ON_GPU && X_IS_BF16 ? (double)ceil_div(n, 16) * 0x1p-24 : 0;
+    expect_close("matmul dweight", dweight, fmax(2 * EXACT, truncation));
     expect_close("matmul dbias", dbias, EXACT);
     release_twins();
 }

@@ -6,7 +6,7 @@ import os
 import re
 import struct
 
-from harness import (
+from harness import endless_run, launch, stalling, (
     ROOT,
     SMALL,
     build,
@@ -221,3 +221,8 @@ def test_help(tmp):
     assert "--reference" in check("--help").succeeds().out
     assert re.fullmatch(r"train_gpt_cp \d+\.\d+\.\d+ \(fp32\)\n", train("--version").out)
     assert "1 x 2048 tokens" in train("-i", source_text(tmp), "--seq-len=2k -x 0").succeeds().out
+
+
+def test_a_stalled_peer_ends_the_job(tmp):
+    command = build("fp32") / "train_gpt_cp", *endless_run(tmp)
+    launch(*stalling(tmp), *command, ranks=2, timeout=60).refuses("3 s", "--comm-timeout")

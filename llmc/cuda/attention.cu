@@ -1,5 +1,5 @@
 // Attention's entry points, and its two small kernels. The large ones are in plain.cu and flash/.
-#include "kernels.cuh"
+#include "attention.cuh"
 
 #ifdef PRECISION_BF16
 constexpr auto forward = flash_forward;
@@ -9,23 +9,45 @@ constexpr auto forward = plain_forward;
 constexpr auto backward = plain_backward;
 #endif
 
-static double flops_of(KeyRanges ranges, const AttentionShape* s, bool is_backward) {
-    return (double)ranges.pairs * s->heads * attention_flops(s->head_size, is_backward);
+Attention forward_problem(float* out, float* lse, const floatX* q, const floatX* kv,
+                          KeyRanges ranges, const AttentionShape* shape) {
+    const AttentionShape& s = *shape;
+    const int size = s.head_size;
+    Attention a = {(int)s.tokens, s.heads, s.kv_heads, size, s.group, s.first_head};
+    a.scale = 1 / sqrtf((float)size);
+    a.scale_log2 = (float)(M_LOG2E / sqrt(size));
+    a.ranges = ranges;
+    a.q = {q, s.heads * size, size};
+    a.k = {kv, s.kv_heads * size, size};
+    a.v = {kv + s.tokens * a.k.pitch, a.k.pitch, size};
+    a.out = {out, a.q.pitch, size};
+    a.lse = {lse, s.heads, 1};
+    return a;
+}
+
+Attention backward_problem(float* dq, float* dkv, const floatX* dout, const float* delta,
+                           const float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
+                           const AttentionShape* shape) {
+    Attention a = forward_problem(nullptr, const_cast<float*>(lse), q, kv, ranges, shape);
+    a.dout = {dout, a.q.pitch, a.size};
+    a.dq = {dq, a.q.pitch, a.size};
+    a.dk = {dkv, a.k.pitch, a.size};
+    a.dv = {dkv + shape->tokens * a.k.pitch, a.k.pitch, a.size};
+    a.delta = {delta, a.heads, 1};
+    return a;
 }
 
 void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                        const AttentionShape* shape) {
-    const ForwardArgs args = {out, lse, q, kv, ranges, *shape};
-    forward(&args);
-    monitor_attention(flops_of(ranges, shape, false));
+    forward(forward_problem(out, lse, q, kv, ranges, shape));
+    monitor_attention(attention_flops(shape->head_size, false) * shape->heads * ranges.pairs);
 }
 
 void attention_backward(float* dq, float* dkv, const floatX* dout, const float* delta,
                         const float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                         const AttentionShape* shape) {
-    const BackwardArgs args = {dq, dkv, dout, delta, lse, q, kv, ranges, *shape};
-    backward(&args);
-    monitor_attention(flops_of(ranges, shape, true));
+    backward(backward_problem(dq, dkv, dout, delta, lse, q, kv, ranges, shape));
+    monitor_attention(attention_flops(shape->head_size, true) * shape->heads * ranges.pairs);
 }
 
 // In both kernels a row is one head of one token, and a group of lanes within a warp takes it.

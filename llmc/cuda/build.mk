@@ -8,7 +8,7 @@ PRECISION ?= $(if $(WITHOUT_BF16),fp32,bf16)
 OTHER_RANKS := $(wildcard llmc/mpi/*.c) llmc/cuda/comm.c
 SOURCES := $(filter-out $(if $(NO_MULTI_GPU),$(OTHER_RANKS),llmc/cuda/alone.c) \
     $(if $(filter fp32,$(PRECISION)),llmc/cuda/flash/%),\
-    $(wildcard llmc/mpi/*.c $(foreach d,cuda cuda/flash,llmc/$(d)/*.c llmc/$(d)/*.cu)))
+    $(wildcard llmc/mpi/*.c llmc/cuda/*.c llmc/cuda/*.cu llmc/cuda/flash/*.cu))
 
 comma := ,
 CODE := $(foreach a,$(ARCHITECTURES),-gencode arch=compute_$(a)$(comma)code=sm_$(a) \

@@ -16,14 +16,15 @@ Gpu gpu;
 static char description[512];
 static double peak_flops;
 
-// NVIDIA's data sheets, in TFLOP/s: dense bf16 with fp32 sums, and plain fp32. The first match wins.
+// NVIDIA's data sheets, in TFLOP/s: dense bf16 with fp32 sums, and plain fp32. The first match
+// wins.
 static const struct {
     const char* name;
     double bf16, fp32;
 } PEAKS[] = {
-    {"A100", 312, 19.5},   {"A800", 312, 19.5},     {"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60},
-    {"H100", 989, 67},     {"H200 NVL", 835, 60},   {"H200", 989, 67},      {"GH200", 989, 67},
-    {"B200", 2250, 75},    {"L40S", 362, 91.6},     {"L4", 121, 30.3},      {"A10", 125, 31.2},
+    {"A100", 312, 19.5},    {"A800", 312, 19.5},     {"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60},
+    {"H100", 989, 67},      {"H200 NVL", 835, 60},   {"H200", 989, 67},      {"GH200", 989, 67},
+    {"B200", 2250, 75},     {"L40S", 362, 91.6},     {"L4", 121, 30.3},      {"A10", 125, 31.2},
     {"RTX 3090", 71, 35.6}, {"RTX 4090", 165, 82.6},
 };
 
@@ -101,7 +102,9 @@ void backend_start(const BackendOptions* options) {
     snprintf(description, sizeof description, "%s, %s, %s attention%s, cuBLASLt%s", p.name,
              PRECISION_NAME, X_IS_BF16 ? "tensor-core" : "plain",
              X_IS_BF16 && gpu.atomic_dq ? " with atomic dQ" : "",
-             job_size() == 1 ? "" : gpu.shared ? ", MPI" : ", NCCL");
+             job_size() == 1 ? ""
+             : gpu.shared    ? ", MPI"
+                             : ", NCCL");
 
     matmul_start();
     memory_start(sharers);

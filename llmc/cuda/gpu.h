@@ -49,28 +49,8 @@ void monitor_poll(void);
 // comm.c: ends the job if NCCL has met an error. Any thread may call it.
 void channels_check(void);
 
-// The two implementations of attention: plain.cu, and for bf16 flash/.
-typedef struct {
-    float *out, *lse;
-    const floatX *q, *kv;
-    KeyRanges ranges;
-    AttentionShape shape;
-} ForwardArgs;
-
-typedef struct {
-    float *dq, *dkv;
-    const floatX* dout;
-    const float *delta, *lse;
-    const floatX *q, *kv;
-    KeyRanges ranges;
-    AttentionShape shape;
-} BackwardArgs;
-
-void plain_forward(const ForwardArgs* args);
-void plain_backward(const BackwardArgs* args);
-void flash_forward(const ForwardArgs* args);
-void flash_backward(const BackwardArgs* args);
-void flash_check(int head_size);  // ends the job if the two disagree
+// flash/check.cu: ends the job unless the tensor-core attention agrees with the plain one.
+void flash_check(int head_size);
 
 #ifdef __cplusplus
 }

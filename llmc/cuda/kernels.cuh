@@ -16,11 +16,11 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int PACK = 16 / sizeof(floatX);
 
 DEVICE int lane_id() {
-    return (int)threadIdx.x % WARP;
+    return (int)(threadIdx.x % WARP);
 }
 
 DEVICE int warp_id() {
-    return (int)threadIdx.x / WARP;
+    return (int)(threadIdx.x / WARP);
 }
 
 DEVICE int64_t thread_in_grid() {
@@ -124,10 +124,10 @@ DEVICE float finite_or_zero(float maximum) {
 
 // ---------------------------------------------------------------------------------------------
 
-#define LAUNCH_SHARED(kernel, grid, threads, shared_bytes, ...)                 \
-    do {                                                                        \
+#define LAUNCH_SHARED(kernel, grid, threads, shared_bytes, ...)                   \
+    do {                                                                          \
         (kernel)<<<(grid), (threads), (shared_bytes), gpu.stream>>>(__VA_ARGS__); \
-        CUDA(cudaGetLastError());                                               \
+        CUDA(cudaGetLastError());                                                 \
     } while (0)
 #define LAUNCH(kernel, grid, ...) LAUNCH_SHARED(kernel, grid, THREADS, 0, __VA_ARGS__)
 

@@ -9,7 +9,7 @@
 //   lane d adds the tile's weighted values to the output's columns d, d + 32, ...
 //
 // Totals over tiles are doubles, so that 128K keys lose no more digits than 32 do.
-#include "heads.cuh"
+#include "attention.cuh"
 
 constexpr int TILE = WARP;
 constexpr int COLUMNS = MAX_HEAD_SIZE / WARP;  // of a lane
@@ -17,9 +17,9 @@ constexpr int COLUMNS = MAX_HEAD_SIZE / WARP;  // of a lane
 using Row = float[MAX_HEAD_SIZE + 1];  // padded, so that 32 lanes reading 32 rows hit 32 banks
 
 // The block copies `count` rows from token `first` on into shared memory, with zeros past `end`.
-DEVICE void load_rows(Row* rows, int count, Head<const floatX> head, int first, int end, int size) {
+DEVICE void load_rows(Row* rows, int count, Heads<const floatX> head, int first, int end) {
     for (int r = warp_id(); r < count; r += WARPS) {
-        for (int d = lane_id(); d < size; d += WARP) {
+        for (int d = lane_id(); d < head.size; d += WARP) {
             rows[r][d] = first + r < end ? to_float(head[first + r][d]) : 0;
         }
     }
@@ -64,50 +64,47 @@ struct Total {
 };
 
 // The block's tokens, a warp each. Late queries and early keys have the most work, and go first.
-DEVICE Span block_tokens(const AttentionShape& s, bool queries) {
+DEVICE Span block_tokens(const Attention& a, bool queries) {
     const int first = WARPS * (int)(queries ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    return {first, min(first + WARPS, (int)s.tokens)};
+    return {first, min(first + WARPS, a.tokens)};
 }
 
 DEVICE Span visible_to(KeyRanges ranges, int query, Span queries) {
     return queries.has(query) ? keys_of(ranges, {query, query + 1}) : Span{0, 0};
 }
 
-__global__ void plain_forward_kernel(ForwardArgs a) {
+__global__ void plain_forward_kernel(Attention a) {
     __shared__ Row q[WARPS], k[TILE], v[TILE];
-    const AttentionShape& s = a.shape;
-    const int size = s.head_size;
     const int head = (int)blockIdx.y;
-    const float scale = 1 / sqrtf((float)size);
-    const Span queries = block_tokens(s, true);
+    const Span queries = block_tokens(a, true);
     const Span keys = keys_of(a.ranges, queries);  // all other tiles are skipped
     const int query = queries.first + warp_id();
     const Span visible = visible_to(a.ranges, query, queries);
-    load_rows(q, WARPS, query_head(a.q, s, head), queries.first, queries.end, size);
+    load_rows(q, WARPS, a.q.head(head), queries.first, queries.end);
 
     float max = -INFINITY;  // of the scores so far
     double sum = 0;         // of exp(score - max)
     Total out;              // the values, weighted by exp(score - max)
     for (int at = keys.first; at < keys.end; at += TILE) {
         __syncthreads();
-        load_rows(k, TILE, key_head(a.kv, s, kv_head_of(s, head)), at, keys.end, size);
-        load_rows(v, TILE, value_head(a.kv, s, kv_head_of(s, head)), at, keys.end, size);
+        load_rows(k, TILE, a.k.head(a.kv_head_of(head)), at, keys.end);
+        load_rows(v, TILE, a.v.head(a.kv_head_of(head)), at, keys.end);
         __syncthreads();
 
         const float score = visible.has(at + lane_id())
-                                ? scale * dot(q[warp_id()], k[lane_id()], size)
+                                ? a.scale * dot(q[warp_id()], k[lane_id()], a.size)
                                 : -INFINITY;
         const float new_max = fmaxf(max, warp_max(score));
         const float keep = expf(max - finite_or_zero(new_max));
         const float weight = expf(score - finite_or_zero(new_max));
         sum = sum * keep + warp_sum(weight);
-        out.add(weight, v, size, keep);
+        out.add(weight, v, a.size, keep);
         max = new_max;
     }
     if (queries.has(query)) {
-        out.write(query_head(a.out, s, head)[query], sum == 0 ? 0 : 1 / sum, size, false);
+        out.write(a.out.head(head)[query], sum == 0 ? 0 : 1 / sum, a.size, false);
         if (lane_id() == 0) {
-            a.lse[(int64_t)query * s.heads + head] = max + logf((float)sum);
+            *a.lse.head(head)[query] = max + logf((float)sum);
         }
     }
 }
@@ -119,65 +116,59 @@ struct Pair {
     float p, dscore;
 };
 
-DEVICE Pair rebuild(const BackwardArgs& a, int query, int head, const Row& q, const Row& dout,
+DEVICE Pair rebuild(const Attention& a, int query, int head, const Row& q, const Row& dout,
                     const Row& k, const Row& v) {
-    const int size = a.shape.head_size;
-    const int64_t row = (int64_t)query * a.shape.heads + head;
-    const float scale = 1 / sqrtf((float)size);
-    const float p = expf(scale * dot(q, k, size) - a.lse[row]);
-    return {p, p * (dot(dout, v, size) - a.delta[row]) * scale};
+    const float p = expf(a.scale * dot(q, k, a.size) - *a.lse.head(head)[query]);
+    return {p, p * (dot(dout, v, a.size) - *a.delta.head(head)[query]) * a.scale};
 }
 
-__global__ void plain_dq_kernel(BackwardArgs a) {
+__global__ void plain_dq_kernel(Attention a) {
     __shared__ Row q[WARPS], dout[WARPS], k[TILE], v[TILE];
-    const AttentionShape& s = a.shape;
-    const int size = s.head_size;
     const int head = (int)blockIdx.y;
-    const Span queries = block_tokens(s, true);
+    const Span queries = block_tokens(a, true);
     const Span keys = keys_of(a.ranges, queries);
     const int query = queries.first + warp_id();
     const Span visible = visible_to(a.ranges, query, queries);
-    load_rows(q, WARPS, query_head(a.q, s, head), queries.first, queries.end, size);
-    load_rows(dout, WARPS, query_head(a.dout, s, head), queries.first, queries.end, size);
+    load_rows(q, WARPS, a.q.head(head), queries.first, queries.end);
+    load_rows(dout, WARPS, a.dout.head(head), queries.first, queries.end);
 
     Total dq;
     for (int at = keys.first; at < keys.end; at += TILE) {
         __syncthreads();
-        load_rows(k, TILE, key_head(a.kv, s, kv_head_of(s, head)), at, keys.end, size);
-        load_rows(v, TILE, value_head(a.kv, s, kv_head_of(s, head)), at, keys.end, size);
+        load_rows(k, TILE, a.k.head(a.kv_head_of(head)), at, keys.end);
+        load_rows(v, TILE, a.v.head(a.kv_head_of(head)), at, keys.end);
         __syncthreads();
 
         Pair pair = {};
         if (visible.has(at + lane_id())) {
-            pair = rebuild(a, query, head, q[warp_id()], dout[warp_id()], k[lane_id()], v[lane_id()]);
+            pair =
+                rebuild(a, query, head, q[warp_id()], dout[warp_id()], k[lane_id()], v[lane_id()]);
         }
-        dq.add(pair.dscore, k, size);
+        dq.add(pair.dscore, k, a.size);
     }
     if (queries.has(query)) {
-        dq.write(query_head(a.dq, s, head)[query], 1, size, true);
+        dq.write(a.dq.head(head)[query], 1, a.size, true);
     }
 }
 
 // Here a warp owns a key, and the tiles are of queries, from every head that reads that key.
-__global__ void plain_dkv_kernel(BackwardArgs a) {
+__global__ void plain_dkv_kernel(Attention a) {
     __shared__ Row k[WARPS], v[WARPS], q[TILE], dout[TILE];
-    const AttentionShape& s = a.shape;
-    const int size = s.head_size;
     const int kv_head = (int)blockIdx.y;
-    const Span keys = block_tokens(s, false);
-    const Span queries = queries_of(a.ranges, keys, {0, (int)s.tokens});
-    const Span heads = query_heads_of(s, kv_head);
+    const Span keys = block_tokens(a, false);
+    const Span queries = queries_of(a.ranges, keys, {0, a.tokens});
+    const Span heads = a.query_heads_of(kv_head);
     const int key = keys.first + warp_id();
-    load_rows(k, WARPS, key_head(a.kv, s, kv_head), keys.first, keys.end, size);
-    load_rows(v, WARPS, value_head(a.kv, s, kv_head), keys.first, keys.end, size);
+    load_rows(k, WARPS, a.k.head(kv_head), keys.first, keys.end);
+    load_rows(v, WARPS, a.v.head(kv_head), keys.first, keys.end);
 
     Total dk;
     Total dv;
     for (int head = heads.first; head < heads.end; head++) {
         for (int at = queries.first; at < queries.end; at += TILE) {
             __syncthreads();
-            load_rows(q, TILE, query_head(a.q, s, head), at, queries.end, size);
-            load_rows(dout, TILE, query_head(a.dout, s, head), at, queries.end, size);
+            load_rows(q, TILE, a.q.head(head), at, queries.end);
+            load_rows(dout, TILE, a.dout.head(head), at, queries.end);
             __syncthreads();
 
             const int query = at + lane_id();
@@ -186,23 +177,21 @@ __global__ void plain_dkv_kernel(BackwardArgs a) {
                 pair = rebuild(a, query, head, q[lane_id()], dout[lane_id()], k[warp_id()],
                                v[warp_id()]);
             }
-            dk.add(pair.dscore, q, size);
-            dv.add(pair.p, dout, size);
+            dk.add(pair.dscore, q, a.size);
+            dv.add(pair.p, dout, a.size);
         }
     }
     if (keys.has(key)) {
-        dk.write(key_head(a.dkv, s, kv_head)[key], 1, size, true);
-        dv.write(value_head(a.dkv, s, kv_head)[key], 1, size, true);
+        dk.write(a.dk.head(kv_head)[key], 1, a.size, true);
+        dv.write(a.dv.head(kv_head)[key], 1, a.size, true);
     }
 }
 
-void plain_forward(const ForwardArgs* args) {
-    const AttentionShape& s = args->shape;
-    LAUNCH(plain_forward_kernel, dim3(ceil_div(s.tokens, WARPS), s.heads), *args);
+void plain_forward(const Attention& a) {
+    LAUNCH(plain_forward_kernel, dim3(ceil_div(a.tokens, WARPS), a.heads), a);
 }
 
-void plain_backward(const BackwardArgs* args) {
-    const AttentionShape& s = args->shape;
-    LAUNCH(plain_dq_kernel, dim3(ceil_div(s.tokens, WARPS), s.heads), *args);
-    LAUNCH(plain_dkv_kernel, dim3(ceil_div(s.tokens, WARPS), s.kv_heads), *args);
+void plain_backward(const Attention& a) {
+    LAUNCH(plain_dq_kernel, dim3(ceil_div(a.tokens, WARPS), a.heads), a);
+    LAUNCH(plain_dkv_kernel, dim3(ceil_div(a.tokens, WARPS), a.kv_heads), a);
 }

@@ -20,7 +20,8 @@ NCCL_ROOTS := $(or $(NCCL_HOME),$(NCCL_ROOT) $(NCCL_DIR) $(CUDA_ROOTS) $(CONDA_P
 NCCL_HEADER := $(call find_header,nccl.h,$(NCCL_ROOTS))
 NCCL_LIBRARY := $(if $(NCCL_HEADER),$(call find_library,libnccl.so.2,$(NCCL_HEADER:/include/nccl.h=)))
 
-NVCC_WARNINGS := -Xcompiler=-Wall,-Wextra $(if $(WERROR),-Werror all-warnings -Xcompiler=-Werror)
+NVCC_WARNINGS := -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers \
+    $(if $(WERROR),-Werror all-warnings -Xcompiler=-Werror)
 
 # For nvcc and the C compiler alike. /usr/include must keep its place in the search.
 system_includes = $(addprefix -isystem ,$(filter-out /usr/include/ /usr/include,$(1)))

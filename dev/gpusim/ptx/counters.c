@@ -111,6 +111,9 @@ void counters_print(void) {
             print_kernel(out, kernels[i]);
         }
     }
+    if (sim.counters) {
+        fprintf(out, "gpusim: GPU %d: host_waits=%" PRId64 "\n", sim.device, sim.host_waits);
+    }
     fclose(out);
     fputs(text, stderr);
     free(text);

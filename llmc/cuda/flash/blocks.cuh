@@ -20,37 +20,47 @@ static inline dim3 grid_for(int64_t tokens, int heads) {
 struct Work {
     int head;
     Span tokens;
+
+    DEVICE Span tokens_of_warp(int rows) const {
+        return {tokens.first + rows * warp_id(), tokens.end};
+    }
 };
 
 // Late queries and early keys have the most work.
-DEVICE Work work_of_block(int64_t tokens, int heads, bool queries) {
+DEVICE Work work_of_block(int tokens, int heads, bool queries) {
     const unsigned together = heads / gridDim.y;
-    const unsigned tile = (queries ? gridDim.x - 1 - blockIdx.x : blockIdx.x) / together;
+    const int first = (int)((queries ? gridDim.x - 1 - blockIdx.x : blockIdx.x) / together) * OWNED;
     return {(int)(blockIdx.y * together + blockIdx.x % together),
-            {(int)tile * OWNED, min((int)(tile + 1) * OWNED, (int)tokens)}};
+            {first, min(first + OWNED, tokens)}};
 }
 
-// The keys that all of the queries see. A tile within them, as most are, needs no mask.
-DEVICE Span common_keys(KeyRanges ranges, Span queries) {
-    return {ranges.first[queries.end - 1], ranges.end[queries.first]};
-}
+// The key ranges of a block's own queries, in shared memory.
+struct Mask {
+    Span visible[OWNED];
 
-// Sets to `hidden` what the queries from `query` on do not see of the keys from `key` on.
-template <int ROWS, int COLS>
-DEVICE void apply_mask(Accumulator<ROWS, COLS>& scores, KeyRanges ranges, int query, int last_query,
-                       int key, float hidden) {
-    Span visible[ROWS / 8];  // counted from this lane's first column
-    UNROLLED for (int r = 0; r < ROWS / 8; r++) {
-        const int i = min(query + row_at(r), last_query);
-        visible[r] = {ranges.first[i] - key - col_at(0), ranges.end[i] - key - col_at(0)};
+    // They can be read after the next barrier.
+    DEVICE void fetch(KeyRanges ranges, Span queries) {
+        if (threadIdx.x < OWNED) {
+            const int query = min(queries.first + (int)threadIdx.x, queries.end - 1);
+            visible[threadIdx.x] = keys_of(ranges, {query, query + 1});
+        }
     }
-    scores.each([&](float& x, int r, int c) { x = visible[r].has(c / 2 * 8 + c % 2) ? x : hidden; });
-}
 
-// What turns Q K^T into the exponent of a power of two.
-DEVICE float scale_for_exp2(const AttentionShape& s) {
-    return LOG2E / sqrtf((float)s.head_size);
-}
+    // Of the scores of the rows from `row` on against the keys from `key` on, sets those outside
+    // the ranges to `hidden`. Most tiles have none, since the last query starts latest and the
+    // first ends earliest.
+    template <int ROWS, int COLS>
+    DEVICE void apply(Accumulator<ROWS, COLS>& scores, int row, int key, float hidden) const {
+        const Span common = {visible[OWNED - 1].first, visible[0].end};
+        if (!common.covers(key, COLS)) {
+            const Span* mine = visible + opaque(row + row_at(0));
+            const int my_key = opaque(key + col_at(0));
+            scores.each([&](float& x, int r, int c) {
+                x = mine[8 * r].has(my_key + c / 2 * 8 + c % 2) ? x : hidden;
+            });
+        }
+    }
+};
 
 // Shared memory is dynamic, since a kernel can have more than 48 KiB only by asking for it.
 template <class Shared>
@@ -60,9 +70,8 @@ DEVICE Shared& shared_memory() {
     return *reinterpret_cast<Shared*>(memory);
 }
 
-template <class Config, class... Args>
-static void launch(void (*kernel)(Args...), dim3 grid, Args... args) {
-    constexpr int BYTES = sizeof(typename Config::Shared);
-    CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, BYTES));
-    LAUNCH_SHARED(kernel, grid, Config::BLOCK, BYTES, args...);
+template <class... Args>
+static void launch(void (*kernel)(Args...), dim3 grid, int threads, int bytes, Args... args) {
+    CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    LAUNCH_SHARED(kernel, grid, threads, bytes, args...);
 }

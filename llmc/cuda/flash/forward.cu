@@ -10,12 +10,13 @@
 // Head sizes up to D.
 template <int D>
 struct Forward {
-    static constexpr int ROWS = 32;  // queries of a warp
-    static constexpr int KEYS = D == 64 ? 128 : 64;  // at a time: as many as the registers hold
+    static constexpr int ROWS = 32;                 // queries of a warp
+    static constexpr int KEYS = D == 64 ? 96 : 48;  // at a time: 128 and 64 would spill registers
     static constexpr int BLOCK = OWNED / ROWS * WARP;
     struct Shared {
         Tile<OWNED, D> q;
         Tile<KEYS, D> k, v;
+        Mask mask;
     };
 };
 
@@ -35,17 +36,21 @@ struct Softmax {
     // Turns scores into weights, and rescales `out` to the new maximum.
     template <int KEYS, int D>
     DEVICE void update(Accumulator<ROWS, KEYS>& scores, Accumulator<ROWS, D>& out, float scale) {
-        float shift[ROWS / 8];
+        float shift[ROWS / 8] = {};
         float keep[ROWS / 8];
+        bool risen = false;
         scores.each([&](float& x, int r, int c) { shift[r] = c ? fmaxf(shift[r], x) : x; });
         UNROLLED for (int r = 0; r < ROWS / 8; r++) {
             const float new_max = fmaxf(max[r], scale * warp_max(shift[r], 4));
             shift[r] = finite_or_zero(new_max);
-            keep[r] = exp2_fast(max[r] - shift[r]);
+            keep[r] = new_max > max[r] ? exp2_fast(max[r] - new_max) : 1;
+            risen |= new_max > max[r];
             max[r] = new_max;
             sum[r] *= keep[r];
         }
-        out.each([&](float& x, int r, int) { x *= keep[r]; });
+        if (__any_sync(ALL_LANES, risen)) {  // ever more rarely, as the row goes on
+            out.each([&](float& x, int r, int) { x *= keep[r]; });
+        }
         scores.each([&](float& x, int r, int) {
             x = exp2_fast(fmaf(x, scale, -shift[r]));
             sum[r] += x;
@@ -65,59 +70,58 @@ struct Softmax {
 };
 
 template <int D>
-__global__ void __launch_bounds__(Forward<D>::BLOCK) flash_forward_kernel(ForwardArgs a) {
+__global__ void __launch_bounds__(Forward<D>::BLOCK) flash_forward_kernel(Attention a) {
     constexpr int ROWS = Forward<D>::ROWS;
     constexpr int KEYS = Forward<D>::KEYS;
     constexpr int BLOCK = Forward<D>::BLOCK;
     auto& smem = shared_memory<typename Forward<D>::Shared>();
-    const AttentionShape& s = a.shape;
-    const auto [head, queries] = work_of_block(s.tokens, s.heads, true);
+    const Work work = work_of_block(a.tokens, a.heads, true);
+    const Span queries = work.tokens;
     const Span keys = keys_of(a.ranges, queries);
-    const Span common = common_keys(a.ranges, queries);
-    const int my_first = queries.first + ROWS * warp_id();
-    const Head<const bf16> k = key_head(a.kv, s, kv_head_of(s, head));
-    const Head<const bf16> v = value_head(a.kv, s, kv_head_of(s, head));
-    const float scale = scale_for_exp2(s);
+    const int warp = warp_id();
+    const int kv_head = a.kv_head_of(work.head);
+    const Heads<const bf16> k = a.k.head(kv_head);
+    const Heads<const bf16> v = a.v.head(kv_head);
 
-    if (keys.first < keys.end) {
-        smem.q.template fetch<BLOCK>(query_head(a.q, s, head), queries.first, queries.end,
-                                     s.head_size);
-        smem.k.template fetch<BLOCK>(k, keys.first, keys.end, s.head_size);
-    }
-    const RowsOf<Tile<OWNED, D>> q = {smem.q, ROWS * warp_id()};
+    smem.mask.fetch(a.ranges, queries);
+    smem.q.template fetch<BLOCK>(a.q.head(work.head), queries.first, queries.end);
+    smem.k.template fetch<BLOCK>(k, keys.first, keys.end);
+    const RowsOf<Tile<OWNED, D>> q = {smem.q, ROWS * warp};
     Accumulator<ROWS, D> out;
     Softmax<ROWS> softmax;
-    for (int at = keys.first; at < keys.end; at += KEYS) {
+    int at = keys.first;
+    do {  // with no keys, on one tile that is all masked
         await_copies();
-        smem.v.template fetch<BLOCK>(v, at, keys.end, s.head_size);
+        smem.v.template fetch<BLOCK>(v, at, keys.end);
         Accumulator<ROWS, KEYS> scores;
         add_product_transposed(scores, q, smem.k);
 
         await_copies();
         if (at + KEYS < keys.end) {
-            smem.k.template fetch<BLOCK>(k, at + KEYS, keys.end, s.head_size);
+            smem.k.template fetch<BLOCK>(k, at + KEYS, keys.end);
         }
-        if (at < common.first || at + KEYS > common.end) {
-            apply_mask(scores, a.ranges, my_first, queries.end - 1, at, -INFINITY);
-        }
-        softmax.update(scores, out, scale);
+        smem.mask.apply(scores, ROWS * warp, at, -INFINITY);
+        softmax.update(scores, out, a.scale_log2);
         add_product(out, rounded(scores), smem.v);
-    }
+        at += KEYS;
+    } while (at < keys.end);
 
     softmax.finish(out);
-    out.template write<false>(query_head(a.out, s, head), my_first, queries.end, s.head_size, 1);
+    const Span mine = work.tokens_of_warp(ROWS);
     UNROLLED for (int r = 0; r < ROWS / 8; r++) {
-        if (my_first + row_at(r) < queries.end && col_at(0) == 0) {
-            a.lse[(int64_t)(my_first + row_at(r)) * s.heads + head] = softmax.max[r];
+        if (mine.first + row_at(r) < mine.end && col_at(0) == 0) {
+            *a.lse.head(work.head)[mine.first + row_at(r)] = softmax.max[r];
         }
     }
+    out.template write<false>(a.out.head(work.head), mine, 1);
 }
 
 template <int D>
-static void run_forward(const ForwardArgs& a) {
-    launch<Forward<D>>(flash_forward_kernel<D>, grid_for(a.shape.tokens, a.shape.heads), a);
+static void run_forward(const Attention& a) {
+    launch(flash_forward_kernel<D>, grid_for(a.tokens, a.heads), Forward<D>::BLOCK,
+           sizeof(typename Forward<D>::Shared), a);
 }
 
-void flash_forward(const ForwardArgs* args) {
-    (args->shape.head_size <= 64 ? run_forward<64> : run_forward<128>)(*args);
+void flash_forward(const Attention& a) {
+    (a.size <= 64 ? run_forward<64> : run_forward<128>)(a);
 }

@@ -8,7 +8,7 @@
 // product into the next without leaving the registers.
 #pragma once
 
-#include "../heads.cuh"
+#include "../attention.cuh"
 
 constexpr float LOG2E = 1.44269504088896341F;
 constexpr float LN2 = 0.693147180559945309F;
@@ -18,6 +18,14 @@ constexpr int OWNED = 128;
 
 DEVICE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Hides how x was made. The compiler would otherwise fold each constant that is added to it into
+// the arithmetic, and keep a register for every result.
+template <class T>
+DEVICE T opaque(T x) {
+    asm("" : "+r"(x));
     return x;
 }
 
@@ -46,39 +54,42 @@ DEVICE void await_copies() {
 // which would all fall on the same banks; so a chunk's place is XORed with its row (the swizzle).
 template <int ROWS, int COLS>
 struct alignas(128) Tile {
-    static constexpr int CHUNKS = COLS / 8;          // in a row
+    static constexpr int CHUNKS = COLS / 8;                // in a row
     static constexpr int MIXED = CHUNKS < 8 ? CHUNKS : 8;  // of them trade places
     bf16 elements[ROWS * COLS];
 
     // Of the element (row + more_rows, col + more_cols), where the `more` are multiples of 8 and 16
     // and `col` is below 16. Where they are constants, they cost a kernel almost no arithmetic.
-    DEVICE uint32_t address(int row, int col, int more_rows = 0, int more_cols = 0) const {
-        const int near = (row * COLS + col) ^ (row / (8 / MIXED) % MIXED * 8);
-        const int far = more_rows * COLS + more_cols / 64 * 64;
-        return shared_address(elements) + 2 * (near ^ (more_cols % 64)) + 2 * far;
+    DEVICE uint32_t address(unsigned row, unsigned col, unsigned more_rows,
+                            unsigned more_cols = 0) const {
+        const unsigned near =
+            (row * COLS + col) ^ (row / (8 / MIXED) % MIXED * 8) ^ (more_cols % 64);
+        const unsigned far = more_rows * COLS + more_cols / 64 * 64;
+        return shared_address(elements) + opaque(2 * near) + 2 * far;
     }
 
     // A block of BLOCK threads starts to fetch the tokens from `first` on. What lies past token
-    // `end` or column `size` becomes zero, which is how smaller heads run.
+    // `end` or past the head's size becomes zero, which is how smaller heads run.
     template <int BLOCK>
-    DEVICE void fetch(Head<const bf16> head, int first, int end, int size) {
-        const int row = (int)threadIdx.x / CHUNKS;
-        const int col = (int)threadIdx.x % CHUNKS * 8;
-        const int rows_left = col < size ? end - first - row : 0;
-        const bf16* from = head[first + row] + col;
+    DEVICE void fetch(Heads<const bf16> head, int first, int end) {
+        const int row = (int)(threadIdx.x / CHUNKS);
+        const int col = (int)(threadIdx.x % CHUNKS) * 8;
+        const int rows_left = col < head.size ? end - first - row : 0;
+        const bf16* from = head[first] + opaque(row * head.pitch + col);
         UNROLLED for (int r = 0; r < ROWS; r += BLOCK / CHUNKS) {
-            copy_async(address(row, col, r), from + r * head.pitch, r < rows_left);
+            copy_async(address(row, col, r), from, r < rows_left);
+            from += BLOCK / CHUNKS * head.pitch;
         }
     }
 
     // The 16 x 16 square at (row, col) as four 8 x 8: top left, bottom left, top right and bottom
     // right, or if BY_ROWS top left, top right, and so on. Each of the four may be transposed.
     template <bool BY_ROWS, bool TRANSPOSED>
-    DEVICE void read(uint32_t (&x)[4], int row, int col) const {
+    DEVICE void read(uint32_t (&x)[4], int row, int col, int first_row = 0) const {
         const int second = lane_id() & 8;
         const int half = lane_id() / 16 * 8;
-        const uint32_t at =
-            address(lane_id() % 8 + (BY_ROWS ? half : second), BY_ROWS ? second : half, row, col);
+        const uint32_t at = address(first_row + lane_id() % 8 + (BY_ROWS ? half : second),
+                                    BY_ROWS ? second : half, row, col);
         if constexpr (TRANSPOSED) {
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
@@ -98,11 +109,11 @@ struct alignas(128) Tile {
 
 // A lane has ROWS / 8 rows and COLS / 4 columns of a warp's matrix. These are its r-th and c-th.
 DEVICE int row_at(int r) {
-    return 8 * r + lane_id() / 4;
+    return 8 * r + opaque(lane_id() / 4);
 }
 
 DEVICE int col_at(int c) {
-    return 8 * (c / 2) + 2 * (lane_id() % 4) + c % 2;
+    return 8 * (c / 2) + c % 2 + opaque(2 * (lane_id() % 4));
 }
 
 template <int ROWS, int COLS>
@@ -119,12 +130,12 @@ struct Accumulator {
         }
     }
 
-    // To the tokens from `first` on, as far as token `end` and column `size`.
+    // As far as the last of `tokens`, and the head's size.
     template <bool ADD>
-    DEVICE void write(Head<float> head, int first, int end, int size, float scale) const {
+    DEVICE void write(Heads<float> head, Span tokens, float scale) const {
         UNROLLED for (int r = 0; r < ROWS / 8; r++) {
-            float* row = head[first + row_at(r)];
-            const int cols = first + row_at(r) < end ? size : 0;
+            float* row = head[tokens.first + row_at(r)];
+            const int cols = tokens.first + row_at(r) < tokens.end ? head.size : 0;
             Floats<2> old[COLS / 8] = {};  // all of the loads go out before the first store
             UNROLLED for (int c = 0; ADD && c < COLS / 4; c += 2) {
                 old[c / 2] = 4 * c < cols ? load<2>(row + col_at(c)) : Floats<2>{};
@@ -159,6 +170,18 @@ struct Operand {
             }
         }
     }
+
+    template <class T>
+    DEVICE void write(T& tile, int first_row) const {
+        UNROLLED for (int i = 0; i < ROWS * COLS / 64; i++) {
+            const int row = i % (ROWS / 8) * 8;
+            const int col = i / (ROWS / 8) * 8;
+            const uint32_t at =
+                tile.address(first_row + row_at(0), col % 16 + col_at(0), row, col / 16 * 16);
+            const uint32_t pair = x[row / 16][col / 16][row / 8 % 2 + col / 8 % 2 * 2];
+            asm volatile("st.shared.b32 [%0], %1;" : : "r"(at), "r"(pair) : "memory");
+        }
+    }
 };
 
 // this is an accumulator, rounded to bf16,
@@ -184,7 +207,7 @@ struct RowsOf {
     const T& tile;
     int first;
     DEVICE void get(uint32_t (&square)[4], int row, int col) const {
-        tile.template read<false, false>(square, first + row, col);
+        tile.template read<false, false>(square, row, col, first);
     }
 };
 
@@ -198,9 +221,8 @@ struct TransposeOf {
 
 // Fetches the block's OWNED tokens through `room`, and leaves each warp's ROWS in its registers.
 template <int ROWS, int D>
-DEVICE Operand<ROWS, D> fetch_operand(Tile<OWNED, D>& room, Head<const bf16> head, Span tokens,
-                                      int size) {
-    room.template fetch<OWNED / ROWS * WARP>(head, tokens.first, tokens.end, size);
+DEVICE Operand<ROWS, D> fetch_operand(Tile<OWNED, D>& room, Heads<const bf16> head, Span tokens) {
+    room.template fetch<OWNED / ROWS * WARP>(head, tokens.first, tokens.end);
     await_copies();
     const Operand<ROWS, D> mine(RowsOf<Tile<OWNED, D>>{room, ROWS * warp_id()});
     __syncthreads();
@@ -222,8 +244,9 @@ DEVICE void mma(Accumulator<ROWS, COLS>& sums, int row, int col, const uint32_t 
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// sums (ROWS, COLS) += a (ROWS, DEPTH) b, where read_b gives b's square at (depth, col). Each square
-// of b is read once and serves all the rows, which is why a warp is given as many as it can hold.
+// sums (ROWS, COLS) += a (ROWS, DEPTH) b, where read_b gives b's square at (depth, col). Each
+// square of b is read once and serves all the rows, which is why a warp is given as many as it can
+// hold.
 template <int DEPTH, int ROWS, int COLS, class A, class ReadB>
 DEVICE void add_squares_of(Accumulator<ROWS, COLS>& sums, const A& a, ReadB read_b) {
     UNROLLED for (int depth = 0; depth < DEPTH; depth += 16) {

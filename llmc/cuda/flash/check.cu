@@ -1,19 +1,18 @@
 // At start-up, the tensor-core kernels must agree with the plain ones on a small case. A kernel
 // that a new GPU or compiler gets wrong would otherwise still train, only badly.
-#include <math.h>
-
-#include "../gpu.h"
+#include "../attention.cuh"
 
 // Two blocks' worth of tokens, and a mask with whole tiles, both kinds of edge, and empty ranges.
-enum { TOKENS = 136, BLIND = 4 };
-#define TOLERANCE 1e-2
+constexpr int TOKENS = 136;
+constexpr int BLIND = 4;
+constexpr double TOLERANCE = 1e-2;
 
-static void* random_on_device(int64_t count) {
-    floatX* host = host_alloc(count * (int64_t)sizeof(floatX));
+static floatX* random_on_device(int64_t count) {
+    floatX* host = (floatX*)host_alloc(count * (int64_t)sizeof(floatX));
     for (int64_t i = 0; i < count; i++) {
         host[i] = float_to_x((float)(hash64(count, i) >> 40) * 0x1p-22F - 2);
     }
-    void* x = device_alloc(count * (int64_t)sizeof(floatX));
+    floatX* x = (floatX*)device_alloc(count * (int64_t)sizeof(floatX));
     device_upload(x, host, count * (int64_t)sizeof(floatX));
     free(host);
     return x;
@@ -42,7 +41,7 @@ void flash_check(int head_size) {
         host_ranges[1][i] = (int32_t)min64(128 + i / 16, TOKENS);
         host_ranges[0][i] = i < 128 ? 0 : i < TOKENS - BLIND ? i - 100 : host_ranges[1][i];
     }
-    int32_t* bounds = device_alloc(sizeof host_ranges);
+    int32_t* bounds = (int32_t*)device_alloc(sizeof host_ranges);
     device_upload(bounds, host_ranges, sizeof host_ranges);
     const KeyRanges ranges = {bounds, bounds + TOKENS};
     floatX* inputs = random_on_device(4 * count);
@@ -53,18 +52,18 @@ void flash_check(int head_size) {
     // For each implementation: out, dq, dK, dV, lse and delta.
     const int64_t floats = 4 * count + 2 * TOKENS;
     const int64_t bytes = 2 * floats * (int64_t)sizeof(float);
-    float* results = device_alloc(bytes);
+    float* results = (float*)device_alloc(bytes);
     device_fill(results, 0, bytes);
     for (int plain = 0; plain < 2; plain++) {
         float* out = results + plain * floats;
         float* lse = out + 4 * count;
         float* delta = lse + TOKENS;
         attention_delta(delta, dout, q, TOKENS, head_size);  // any values will do
-        (plain ? plain_forward : flash_forward)(&(ForwardArgs){out, lse, q, kv, ranges, shape});
-        (plain ? plain_backward : flash_backward)(
-            &(BackwardArgs){out + count, out + 2 * count, dout, delta, lse, q, kv, ranges, shape});
+        (plain ? plain_forward : flash_forward)(forward_problem(out, lse, q, kv, ranges, &shape));
+        (plain ? plain_backward : flash_backward)(backward_problem(
+            out + count, out + 2 * count, dout, delta, lse, q, kv, ranges, &shape));
     }
-    float* host = host_alloc(bytes);
+    float* host = (float*)host_alloc(bytes);
     device_download(host, results, bytes);
     static const char* const names[] = {"the output", "dQ", "dK", "dV", "the log-sum-exp"};
     for (int i = 0; i < COUNT(names); i++) {

@@ -1,0 +1,191 @@
+"""The CUDA back end on dev/gpusim: its results, its order of work, and its errors."""
+
+import itertools
+import re
+
+import harness
+from harness import (
+    ROOT,
+    SMALL,
+    build_cuda,
+    cases,
+    checkpoint,
+    mutant,
+    read_log,
+    run,
+    simulate,
+    source_text,
+)
+from test_cuda import check, train
+from test_gradients import ARCHS, MASKS, MODEL, PRECISIONS, SCHEMES
+
+GPUS = ["a100", "rtx4090", "h100"]
+
+
+@cases(
+    ("bf16", "operations", "--seed 0"),
+    ("bf16", "operations", "--seed 1 --refuse epilogue"),
+    ("fp32", "operations", "--seed 1"),
+    ("fp32", "operations", "--seed 0 --refuse epilogue"),
+    ("bf16", "attention", "--seed 0 --gpu rtx4090"),
+    ("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
+    ("fp32", "attention short", "--seed 1"),
+    ("bf16", "far", "--edges 64"),
+    ("fp32", "far", "--edges 64"),
+)
+def test_program(tmp, precision, command, options):
+    name, _, words = command.partition(" ")
+    simulate(options, build_cuda(precision) / "dev/tests" / name, words).succeeds()
+
+
+@cases("--gpus 3 --seed 1", "--gpus 2")
+def test_transfers(tmp, options):
+    simulate(options, build_cuda("bf16") / "dev/tests/transfers", ranks=3).succeeds()
+
+
+def matrix():
+    """Each scheme and precision meets seeds 0 and 1, which are opposites, and a random order."""
+    for i, (scheme, precision) in enumerate(itertools.product(SCHEMES, PRECISIONS)):
+        turn = i // 2 + i % 2
+        model = f"{scheme} {ARCHS[turn % 3]} {MASKS[turn % 4]}"
+        every_axis = "--channels 64 --heads 4 -t 96 --cp 2 --tp 2 --sp -z 1 -x 2 -c 0.1 --clip 0.5"
+        yield precision, f"--seed {2 + i} --gpu {GPUS[turn % 3]}", f"{model} {every_axis}", 8
+        for seed in (0, 1):
+            cp = 4 if "ulysses" not in scheme else 3
+            flags = f"{model} {SMALL} --heads 4 --kv-heads 2 -t 173 -b 2 -d 519 --cp {cp}"
+            yield precision, f"--seed {seed}", flags, cp
+    yield "bf16", "--seed 1", f"--cp 6 --ulysses 3 {MODEL} -t 131 --loss-chunk 9 --layers 1", 6
+    yield "bf16", "--seed 0", "--cp 2 --heads 1 -t 600 --layers 1 --atomic-dq", 2
+    yield "fp32", "--gpus 2", f"--cp 4 --ulysses 2 --cp-scheme megatron {SMALL} -t 99 -z 1 -x 2", 4
+    yield "fp32", "--seed 1", "-t 99 --tp 4 --sp --heads 4 --vocab 20 --hidden 9 --layers 1", 4
+    yield "bf16", "--seed 0", f"-t 5 --cp 4 {SMALL}", 4
+
+
+@cases(*matrix())
+def test_gradients(tmp, precision, options, flags, ranks):
+    check(options, flags, precision=precision, ranks=ranks).passes()
+
+
+FAULTS = {
+    "the ring's wait": ("llmc/cp/ring.c", "        comm_wait();\n        kv = next;", "kv = next;"),
+    "the transfer's wait": ("llmc/cuda/comm.c", "WaitEvent(nccl.stream,", "WaitEvent(gpu.stream,"),
+    "the computation's wait": ("llmc/cuda/comm.c", "(gpu.stream, nccl.done", "(gpu.stream, nccl.ready"),
+}
+
+
+@cases(*FAULTS)
+def test_catches_the_loss_of(tmp, fault):
+    program = mutant(tmp, *FAULTS[fault], device="cuda")
+    statuses = [
+        simulate(f"--seed {seed}", program, SMALL, "-t 99 --cp 3", ranks=3).status for seed in (0, 1)
+    ]
+    assert 2 in statuses, statuses
+
+
+def test_self_check_stops_a_faulty_kernel(tmp):
+    edit = "llmc/cuda/flash/blocks.cuh", "my_key + c / 2 * 8", "my_key + c / 2 * 8 + 1"
+    program = mutant(tmp, *edit, device="cuda", precision="bf16")
+    simulate("", program, SMALL, "-t 8").refuses("fails its self-check")
+
+
+def test_the_order_of_work_does_not_change_the_bits(tmp):
+    flags = "-i", source_text(tmp), SMALL, "--kv-heads 1 -t 600 --cp 2 -z 1 -x 2 -o"
+    for seed in "012":
+        train(f"--seed {seed}", *flags, tmp / seed, ranks=2).succeeds()
+    assert len({checkpoint(tmp / seed, 2).read_bytes() for seed in "012"}) == 1
+
+
+def test_a_run_moves_between_back_ends(tmp):
+    text = source_text(tmp)
+    flags = "-i", text, "-j", text, SMALL, "-t 64 -m 2 -l 1e-2 -k constant -o"
+    harness.train(*flags, tmp / "cpu", "-x 6").succeeds()
+    harness.train(*flags, tmp / "both", "-x 2").succeeds()
+    train("", "--resume -x 4 --cp 2 -o", tmp / "both", precision="fp32", ranks=2).succeeds()
+    harness.train("--resume -x 6 -o", tmp / "both").succeeds()
+    assert harness.close(read_log(tmp / "both"), read_log(tmp / "cpu"), 1e-5)
+
+
+def test_the_host_waits_once_a_step(tmp):
+    def waits(flags):
+        mesh = "-t 64 --heads 4 --cp 2 --tp 2 --sp -z 1"
+        result = train("--dry --counters", "-i", source_text(tmp), mesh, flags, ranks=4).succeeds()
+        return int(re.search(r"GPU 0: host_waits=(\d+)", result.err)[1])
+
+    assert waits("-x 4 -d 320") - waits("-x 1") == 3
+
+
+def test_huge_tensors_stay_in_bounds(tmp):
+    """The MLP's activations have 3 x 2^30 elements."""
+    flags = "-e d12 --layers 1 --vocab 256 -t 1M -x 1 -i", source_text(tmp, 1 << 20 | 1)
+    assert " | MFU " in train("--dry --gpu h100", *flags).succeeds().out
+
+
+def test_error_messages(tmp):
+    data = "-i", source_text(tmp, 140000)
+    small = *data, SMALL, "-t 64 -x 1"
+    train("--gpu t4", *small).refuses("T4", "7.5", "PRECISION=fp32")
+    train("--gpu t4", *small, precision="fp32").refuses("GPU_COMPUTE_CAPABILITY=75")
+    train("", *small, env={"CUDA_VISIBLE_DEVICES": ""}).refuses("no GPU is visible")
+    train("--gpu rtx4090", *data, "-e d12 -t 128K").refuses("needs 4", "can have 22", "--cp")
+    train("--refuse cublasLtMatmul", *small).refuses("cuBLASLt failed")
+    train("--refuse ncclSend", *small, "--cp 2", ranks=2).refuses("NCCL failed", "NCCL_DEBUG")
+    endless = *small, "--cp 2 -x 1000000"
+    train("--refuse ncclCommGetAsyncError", *endless, ranks=2).refuses("NCCL transfer failed")
+    slurm = {"SLURM_STEP_NUM_TASKS": "8"}
+    assert "--mpi=pmix" in train("", *small, env=slurm).err
+
+
+def test_each_rank_may_see_only_its_own_gpu(tmp):
+    """As under Slurm's --gpus-per-task."""
+    script = "sh -c 'CUDA_VISIBLE_DEVICES=$OMPI_COMM_WORLD_RANK exec \"$@\"' sh"
+    program = build_cuda("fp32") / "test_gpt_cp"
+    assert ", NCCL\n" in simulate("", script, program, SMALL, "-t 32 --cp 2", ranks=2).passes().out
+
+
+@cases("--gpus 2", "--gpus 1")
+def test_a_stalled_peer_ends_the_job(tmp, options):
+    command = build_cuda("fp32") / "train_gpt_cp", *harness.endless_run(tmp)
+    simulate(options, *harness.stalling(tmp), *command, ranks=2).refuses("not answered for 3 s")
+
+
+def test_one_gpu_needs_neither_mpi_nor_nccl(tmp):
+    variables = "NO_MULTI_GPU=1", "MPICC=/nonexistent", "NCCL_HOME=/nonexistent"
+    program = build_cuda("fp32", "alone", *variables, targets="@test_gpt_cp") / "test_gpt_cp"
+    assert not re.search("mpi|nccl", run("objdump -p", program).succeeds().out.partition("NEED")[2])
+    simulate("", program, SMALL, "-t 64 -x 2").passes()
+    assert "without NO_MULTI_GPU" in simulate("", program, ranks=2).err
+
+
+@cases(
+    ("NCCL_HOME=/nonexistent", "NO_MULTI_GPU=1"),
+    ("NVCC=/nonexistent/nvcc", "CUDA_HOME="),
+    ("MPI_HOME=/nonexistent", "scripts/setup.sh"),
+    ("GPU_COMPUTE_CAPABILITY=75 PRECISION=bf16", "use PRECISION=fp32"),
+    ("GPU_COMPUTE_CAPABILITY=12", "GPU_COMPUTE_CAPABILITY takes"),
+)
+def test_make_names_what_is_missing(tmp, variables, remedy):
+    harness.need_cuda()
+    result = run("make DEVICE=cuda toolchain", variables)
+    assert result.status != 0 and remedy in result.err, result
+
+
+def dry_run_recipe(tmp, recipe, gpu, extra=""):
+    env = {"TRAINER": str(build_cuda("bf16") / "train_gpt_cp"), "SLURM_NTASKS": "16"}
+    command = ROOT / "scripts/train_node.sh", recipe
+    if recipe == "slurm":  # with the settings that let mpirun start 16 ranks here
+        command = ROOT / "scripts/train_slurm.sh",
+        env |= harness.ANY_MPIRUN
+    options = f"--dry --gpu {gpu} --gpus {16 if recipe == 'slurm' else 8}"
+    flags = "-i", source_text(tmp, 140000), "-x 1", extra
+    out = simulate(options, *command, *flags, env=env, timeout=900).succeeds().out
+    assert ", NCCL\n" in out and "step    1/1" in out, out
+    return re.search(r"memory +(.*) a rank", out)[1] + " a rank"
+
+
+RECIPES = ["ring", "ulysses", "hybrid", "megatron", "slurm"]
+
+
+@cases(*zip(RECIPES, itertools.cycle(["a100", "h100"])))
+def test_recipe(tmp, recipe, gpu):
+    """Drawing d12's weights on every rank takes long, so long_recipes.py has the full size."""
+    dry_run_recipe(tmp, recipe, gpu, "--layers 2 --vocab 1001")

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# GPT-2 small (d12) at 128K context on two machines with 8 GPUs each. From the top of the checkout:
+#
+#   make DEVICE=cuda
+#   sbatch scripts/train_slurm.sh -i 'shards/train_*.bin' -o runs/d12 -n 100 --resume
+#
+# Ulysses groups are neighbouring ranks, so their all-to-alls stay on NVLink inside a machine. Only
+# the ring, whose transfers hide behind attention, crosses the network. Ulysses 4 divides d12's 12
+# heads evenly; for d24's 16, add `-e d24 --ulysses 8`.
+#
+#SBATCH --job-name=gpt_cp
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+set -euo pipefail
+ranks=${SLURM_NTASKS:?start this with sbatch}
+
+# Where Slurm has PMIx, `srun --mpi=pmix --kill-on-bad-exit` does the same.
+exec mpirun -np "$ranks" --bind-to none "${TRAINER:-./train_gpt_cp}" \
+    -e d12 -t 128K -d 512K --rope-theta 1e6 --cp "$ranks" --ulysses 4 -z 1 \
+    -l 6e-4 -u 700 -q 0.1 -c 0.1 "$@"
