@@ -222,7 +222,7 @@ def stalling(folder):
     script = folder / "stall.sh"
     script.write_text(
         'log=$1; shift; [ "$OMPI_COMM_WORLD_RANK" = 0 ] ||\n'
-        '    { until [ -s "$log" ]; do sleep 0.1; done; kill -STOP $$; } &\n'
+        '    { until [ -s "$log" ]; do sleep 0.1; kill -0 $$ || exit; done; kill -STOP $$; } &\n'
         'exec "$@"\n'
     )
     return "sh", script, folder / "run/log.jsonl"

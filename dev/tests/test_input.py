@@ -6,7 +6,8 @@ import os
 import re
 import struct
 
-from harness import endless_run, launch, stalling, (
+from harness import (
+    endless_run, launch, stalling,
     ROOT,
     SMALL,
     build,
