@@ -25,22 +25,36 @@ $venv/bin/ruff check --quiet
 $venv/bin/mypy --no-error-summary
 shellcheck .ci/run scripts/*.sh dev/*.sh dev/gpusim/run
 
+# The builds are the ones that the tests make, so after them there is little to compile.
 echo "compiler warnings"
+has_cuda=$(make -s cuda-toolkit 2>/dev/null && echo yes) || true
 for precision in fp32 bf16; do
-    make -s -j"$(nproc)" DEVICE=cpu PRECISION=$precision BUILD=build/lint-$precision \
-        CFLAGS='-O2 -Werror' programs dev-programs >/dev/null
+    build=(make -s -j"$(nproc)" WERROR=1 "PRECISION=$precision" programs dev-programs)
+    "${build[@]}" DEVICE=cpu BUILD=build/test-cpu-$precision >/dev/null
+    if [[ $has_cuda ]]; then
+        "${build[@]}" GPU_COMPUTE_CAPABILITY=80 BUILD=build/test-sim-$precision gpusim >/dev/null
+    fi
 done
-# nvcc will read the two top-level files as C++.
-clang++ -fsyntax-only -Wall -Wextra -Werror -I. -x c++ train_gpt_cp.cu test_gpt_cp.cu
 
 echo "clang-tidy"
 read -ra mpi < <(mpicc --showme:compile | sed 's/-I/-isystem/g')
-tidy() {
-    xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- -x c -std=gnu11 -fopenmp -I. -D_GNU_SOURCE \
-        "${mpi[@]}" "$@" 2>&1 | { grep -v 'warnings\? generated' || true; }
+tidy() { # the files that match $1 but not $2, with the other arguments as compiler flags
+    printf '%s\n' "${c_files[@]}" | grep -E "$1" | grep -Ev "$2" |
+        xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- -I. -D_GNU_SOURCE "${mpi[@]}" "${@:3}" 2>&1 |
+        { grep -v 'warnings\? generated' || true; }
 }
-printf '%s\n' "${c_files[@]}" | grep -v '\.h$' | tidy -DHAVE_ONEDNN
+as_c=(-x c -std=gnu11 -fopenmp)
+tidy '\.cu?$' 'cuda/|gpusim/' "${as_c[@]}" -DHAVE_ONEDNN
 if [[ $(uname -m) == x86_64 ]]; then
-    printf '%s\n' llmc/cpu/*.c | tidy -DPRECISION_BF16 -march=cooperlake
+    tidy 'cpu/.*\.c$' '^$' "${as_c[@]}" -DPRECISION_BF16 -march=cooperlake
+fi
+if [[ $has_cuda ]]; then
+    read -ra cuda < <(make -s clang-cuda-flags)
+    tidy '(cuda|gpusim)/.*\.c$' '^$' "${as_c[@]}" "${cuda[@]}" -Ibuild/gpusim -DPRECISION_BF16
+    # CUTLASS and CUB are more than this clang can parse, so their two drivers have nvcc's warnings.
+    tidy '(cuda|gpusim)/.*\.cu$' 'cutlass|cub\.' -x cuda -std=c++17 --cuda-host-only -nocudalib \
+        "${cuda[@]}" -DPRECISION_BF16
+else
+    echo "skipped: the CUDA back end and the simulator, since there is no CUDA Toolkit here"
 fi
 echo "lint: clean"

@@ -10,10 +10,10 @@
 
 // The ranks first, first + stride, ... of the job. In a group of one, nothing is sent.
 typedef struct {
-    int rank, size;           // this rank's place in the group, and the number of members
-    int stride;               // the distance between members, in ranks of the job
-    int64_t bytes_sent;       // by this rank; an all-reduce counts as reduce-scatter + all-gather
-    void* channel;  // the back end's communicator
+    int rank, size;      // this rank's place in the group, and the number of members
+    int stride;          // the distance between members, in ranks of the job
+    int64_t bytes_sent;  // by this rank; an all-reduce counts as reduce-scatter + all-gather
+    void* channel;       // the back end's communicator
 } Group;
 
 // All ranks call these together, each for its own group along the same axis.

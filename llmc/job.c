@@ -38,7 +38,7 @@ void fail(const char* format, ...) {
 }
 
 void abandon(const char* format, ...) {
-    usleep(500000 * min64(job_local_rank(), 8));  // the first to leave ends the others
+    sleep(3 * min64(job_local_rank(), 8));  // the first to leave ends the others, within 2 s
     va_list args;
     va_start(args, format);
     print_error(format, args);

@@ -29,7 +29,7 @@ void* host_resize(void* memory, int64_t bytes) __attribute__((returns_nonnull));
 // Every rank calls these together, and they return when done.
 void job_broadcast(void* data, int64_t bytes);  // from rank 0
 void job_merge(void* data, int64_t bytes);      // rank 0 gets the bitwise OR of all ranks' data
-void job_all_gather(void* data, int bytes);  // in place: `bytes` for each rank, in order
+void job_all_gather(void* data, int bytes);     // in place: `bytes` for each rank, in order
 double job_max(double value);
 double job_sum(double value);
 void job_barrier(void);

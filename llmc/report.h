@@ -23,8 +23,8 @@ typedef struct {
     int64_t step;  // from 1
     double loss, grad_norm, lr, seconds;
     double attention_flops, matmul_flops;  // of the whole job
-    int64_t cp_bytes;  // of the largest rank
-    int64_t epoch;     // from 1
+    int64_t cp_bytes;                      // of the largest rank
+    int64_t epoch;                         // from 1
 } StepResult;
 
 // All ranks call these. `log` may be NULL.

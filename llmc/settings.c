@@ -198,7 +198,9 @@ BackendOptions settings_for_backend(const Options* o, void (*on_progress)(double
         .threads = (int)max64(0, o->threads),
         .head_size = (int)(o->channels / o->heads),
         .atomic_dq = o->atomic_dq,
-        .comm_timeout = o->comm_timeout == UNSET ? 0 : o->comm_timeout ? (double)o->comm_timeout : -1,
+        .comm_timeout = o->comm_timeout == UNSET ? 0
+                        : o->comm_timeout        ? (double)o->comm_timeout
+                                                 : -1,
         .on_progress = on_progress,
     };
 }

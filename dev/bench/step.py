@@ -60,7 +60,9 @@ def main() -> None:
             "or name another Python: make bench ARGS='--python PATH'"
         )
 
-    print(f"{args.model + ' at ' + str(args.tokens):<20}{'seconds':>10}{'peak MiB':>10}", flush=True)
+    print(
+        f"{args.model + ' at ' + str(args.tokens):<20}{'seconds':>10}{'peak MiB':>10}", flush=True
+    )
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder) / "text.txt"
         text.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=args.tokens + 1)))

@@ -91,7 +91,8 @@ static void update(Run* r) {
     floatX* weight = tensor(r, X, WIDTH);
     float* master = tensor(r, F32, WIDTH);
     float* moments = tensor(r, F32, WIDTH);  // m and v in one, to save memory
-    adamw(weight, master, moments, moments, master, twin(F32, 2, 0).device, r->n * WIDTH, &settings);
+    adamw(weight, master, moments, moments, master, twin(F32, 2, 0).device, r->n * WIDTH,
+          &settings);
 }
 
 static void product(Run* r) {
@@ -144,7 +145,8 @@ static uint64_t hash_of_tails(void (*operations)(Run*), int64_t n) {
         static uint16_t host[2 * TAIL * WIDTH];
         const int64_t bytes = TAIL * r.row_bytes[i];
         device_download(host, tail_of(&r, i), bytes);
-        EXPECT(bytes == 0 || (host[bytes / 2 - 1] & 0x7f80) != 0x7f80, "tensor %d is not finite", i);
+        EXPECT(bytes == 0 || (host[bytes / 2 - 1] & 0x7f80) != 0x7f80, "tensor %d is not finite",
+               i);
         hash = hash_bytes(hash, host, bytes);
         device_free(r.buffers[i]);
     }

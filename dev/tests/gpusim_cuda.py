@@ -69,7 +69,11 @@ def test_gradients(tmp, precision, options, flags, ranks):
 FAULTS = {
     "the ring's wait": ("llmc/cp/ring.c", "        comm_wait();\n        kv = next;", "kv = next;"),
     "the transfer's wait": ("llmc/cuda/comm.c", "WaitEvent(nccl.stream,", "WaitEvent(gpu.stream,"),
-    "the computation's wait": ("llmc/cuda/comm.c", "(gpu.stream, nccl.done", "(gpu.stream, nccl.ready"),
+    "the computation's wait": (
+        "llmc/cuda/comm.c",
+        "(gpu.stream, nccl.done",
+        "(gpu.stream, nccl.ready",
+    ),
 }
 
 
@@ -77,7 +81,8 @@ FAULTS = {
 def test_catches_the_loss_of(tmp, fault):
     program = mutant(tmp, *FAULTS[fault], device="cuda")
     statuses = [
-        simulate(f"--seed {seed}", program, SMALL, "-t 99 --cp 3", ranks=3).status for seed in (0, 1)
+        simulate(f"--seed {seed}", program, SMALL, "-t 99 --cp 3", ranks=3).status
+        for seed in (0, 1)
     ]
     assert 2 in statuses, statuses
 
@@ -173,7 +178,7 @@ def dry_run_recipe(tmp, recipe, gpu, extra=""):
     env = {"TRAINER": str(build_cuda("bf16") / "train_gpt_cp"), "SLURM_NTASKS": "16"}
     command = ROOT / "scripts/train_node.sh", recipe
     if recipe == "slurm":  # with the settings that let mpirun start 16 ranks here
-        command = ROOT / "scripts/train_slurm.sh",
+        command = (ROOT / "scripts/train_slurm.sh",)
         env |= harness.ANY_MPIRUN
     options = f"--dry --gpu {gpu} --gpus {16 if recipe == 'slurm' else 8}"
     flags = "-i", source_text(tmp, 140000), "-x 1", extra

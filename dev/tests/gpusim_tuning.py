@@ -8,7 +8,9 @@ from harness import build_cuda, cases, need_cuda, run, simulate
 @cases(80, 89, 90)
 def test_no_spills(tmp, architecture):
     need_cuda()
-    objects = [f"build/test-spills-{architecture}/llmc/cuda/flash/{n}.o" for n in ("forward", "backward")]
+    objects = [
+        f"build/test-spills-{architecture}/llmc/cuda/flash/{n}.o" for n in ("forward", "backward")
+    ]
     settings = f"GPU_COMPUTE_CAPABILITY={architecture} BUILD=build/test-spills-{architecture}"
     report = run("make -B NVCC_FLAGS=-Xptxas=-v", settings, *objects).succeeds().err
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
@@ -20,7 +22,9 @@ def test_memory_accesses(tmp, head_size, atomic):
     """Causal, at 1,024 tokens and 3 heads. What is not coalesced is one float for each query."""
     bench = build_cuda("bf16") / "dev/bench/attention"
     report = simulate("--counters", bench, 1024, 3, head_size, atomic).succeeds().err
-    pattern = r"(flash_\w+)_kernel.*\n.*\n.*\n.* bank_conflicts=(\d+) sectors=(\d+) bytes_used=(\d+)"
+    pattern = (
+        r"(flash_\w+)_kernel.*\n.*\n.*\n.* bank_conflicts=(\d+) sectors=(\d+) bytes_used=(\d+)"
+    )
     kernels = re.findall(pattern, report)
     assert len(kernels) == (2 if atomic else 3), report
     used = {name: int(used) / 32 / int(sectors) for name, _, sectors, used in kernels}

@@ -117,7 +117,7 @@ def make_once(path, *words):
 
 def build(precision, name=None, *variables, targets="programs dev-programs", device="cpu"):
     """Builds once in a run, and returns the folder. `variables` are NAME=value for make."""
-    folder = Path("build") / (f"test-{name}-{precision}" if name else f"{device}-{precision}")
+    folder = Path("build") / (f"test-{name or device}-{precision}")
     settings = f"DEVICE={device} PRECISION={precision} BUILD={folder}", *map(shlex.quote, variables)
     return make_once(folder, *settings, targets.replace("@", f"{folder}/"))
 

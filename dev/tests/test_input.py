@@ -7,17 +7,19 @@ import re
 import struct
 
 from harness import (
-    endless_run, launch, stalling,
     ROOT,
     SMALL,
     build,
     cases,
     check,
     checkpoint,
+    endless_run,
+    launch,
     read_log,
     read_safetensors,
     run,
     source_text,
+    stalling,
     train,
 )
 

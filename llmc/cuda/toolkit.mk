@@ -32,7 +32,15 @@ CUDA_LIBS := $(call link_from,$(CUDA_LIB)) -lcublasLt \
 MPI_INCLUDES = $(call system_includes,$(shell $(MPICC) --showme:incdirs))
 MPI_LIBS = $(call link_from,$(shell $(MPICC) --showme:libdirs)) -lmpi
 
-.PHONY: cuda-toolkit
+.PHONY: cuda-toolkit clang-cuda-flags
+
+# For clang-tidy. Clang asks for texture headers that CUDA 12 dropped, and that we do not use.
+clang-cuda-flags:
+	@mkdir -p build/clang-cuda && touch build/clang-cuda/texture_fetch_functions.h
+	@echo $(CUDA_INCLUDES) --cuda-path=$(CUDA_TOP) -isystem $(dir $(CUDA_HEADER))cccl \
+	    -isystem build/clang-cuda -D__CLANG_CUDA_TEXTURE_INTRINSICS_H__ \
+	    -Wno-unknown-cuda-version -Wno-unused-command-line-argument
+
 cuda-toolkit:
 	@test -n "$(CUDA_TOP)" || { echo "error: nvcc was not found$(if $(NVCC), at $(NVCC)). Install" \
 	    "the CUDA Toolkit 12 or 13, name it (CUDA_HOME=/path/to/cuda), or build with DEVICE=cpu" >&2; exit 1; }

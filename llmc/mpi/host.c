@@ -113,8 +113,7 @@ static void reduce(const Group* group, char* data, int64_t count, DType type, in
         if (root < 0) {
             MPI_Allreduce(MPI_IN_PLACE, sum, n, mpi_type, MPI_SUM, comm_of(group));
         } else {
-            MPI_Reduce(keeps ? MPI_IN_PLACE : sum, sum, n, mpi_type, MPI_SUM, root,
-                       comm_of(group));
+            MPI_Reduce(keeps ? MPI_IN_PLACE : sum, sum, n, mpi_type, MPI_SUM, root, comm_of(group));
         }
         for (int i = 0; type == DTYPE_BF16 && keeps && i < n; i++) {
             ((bf16*)piece)[i] = float_to_bf16(widened[i]);
