@@ -23,6 +23,11 @@ ANY_MPIRUN = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_plm_rsh_agent": "false",
 }
+QUICK = {
+    "OMP_NUM_THREADS": "1",
+    "OMP_WAIT_POLICY": "passive",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",  # a failed job ends at once
+}
 
 
 class Skip(Exception):
@@ -90,7 +95,7 @@ def run(*words, cwd=ROOT, timeout=300, env=None):
         w for word in words for w in (shlex.split(word) if type(word) is str else [str(word)])
     ]
     inherited = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MAKELEVEL")}
-    merged = inherited | {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"} | (env or {})
+    merged = inherited | QUICK | (env or {})
     process = subprocess.run(
         command,
         cwd=cwd,

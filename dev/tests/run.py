@@ -46,7 +46,7 @@ def main():
     suite, wanted = sys.argv[1], sys.argv[2:] or [""]
     tests = [test for test in collect(suite) if any(word in test[0] for word in wanted)]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    with ThreadPoolExecutor(1 if suite == "long" else min(cores, 8)) as pool:
+    with ThreadPoolExecutor(1 if suite == "long" else min(cores + 1, 8)) as pool:
         counts = Counter(pool.map(run_one, tests))
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
     return 1 if counts["failed"] or not counts["passed"] else 0
