@@ -1,7 +1,8 @@
 # make [DEVICE=cpu|cuda] [PRECISION=bf16|fp32]   build train_gpt_cp and test_gpt_cp
 # make demo [DATA=file]                          train up to 128K context under mpirun
+# make lessons, make compare                     the guide's programs
 # make test                                      the tests; also test-gpusim and test-long
-# make lint, make format, make bench, make clean
+# make lint, make format, make bench, make pictures, make python, make clean
 #
 # Plain `make` installs nothing. docs/building.md lists the variables.
 
@@ -11,7 +12,7 @@ MPICC ?= $(if $(MPI_HOME),$(MPI_HOME)/bin/mpicc,$(or $(shell command -v mpicc),$
     $(addsuffix /bin/mpicc,/usr/lib64/openmpi /usr/local/mpi /opt/hpcx/ompi /opt/amazon/openmpi)),mpicc))
 MPICC := $(MPICC)
 CFLAGS ?= -O3 -g
-PYTHON ?= python3
+export PYTHON ?= python3
 CPU_NATIVE := $(if $(filter arm64 aarch64,$(shell uname -m)),-mcpu=native,-march=native)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wno-missing-field-initializers \
     $(if $(WERROR),-Werror)
@@ -42,9 +43,11 @@ endif
 
 LIBRARY := $(patsubst %,$(BUILD)/%.o,$(basename $(wildcard llmc/*.c llmc/cp/*.c) $(SOURCES)))
 PROGRAMS := train_gpt_cp test_gpt_cp
-DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c))
+DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c dev/pictures/*.c) \
+    dev/lessons/wall.c)
 
-.PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim bench lint format clean
+.PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim bench lint format clean \
+    lessons compare pictures python
 .SECONDARY:
 
 all: programs
@@ -57,7 +60,7 @@ dev-programs: $(DEV_PROGRAMS)
 $(BUILD)/train_gpt_cp: $(BUILD)/train_gpt_cp.o $(LIBRARY)
 	@$(LINK) $^ $(LIBS) -o $@
 
-$(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/reference/gpt64.o $(LIBRARY)
+$(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/float64/gpt64.o $(LIBRARY)
 	@$(LINK) $^ $(LIBS) -o $@
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
@@ -89,6 +92,32 @@ test:
 
 test-long test-gpusim: test-%:
 	@scripts/setup.sh test $(PYTHON) dev/tests/run.py $* $(ONLY)
+
+python:
+	@scripts/setup.sh python scripts/venv.sh
+	@echo "to use the Python tools: . .venv/bin/activate"
+
+# These install what they need, and then come back for a target of the same name with run- before it.
+lessons pictures:
+	@scripts/setup.sh python scripts/venv.sh matplotlib
+	@scripts/setup.sh python $(MAKE) -s -j4 run-$@
+
+compare:
+	@scripts/setup.sh test $(MAKE) -s -j4 run-$@
+
+run-%: export PYTHONPATH := dev
+
+run-lessons: $(BUILD)/dev/lessons/wall
+	.venv/bin/python dev/lessons/wall.py $< build/wall.png $(ARGS)
+	$(MPICC) -O2 $(WARNINGS) dev/lessons/ring.c -o build/ring -lm
+	for layout in contiguous zigzag striped; do echo; scripts/mpirun.sh 4 build/ring $$layout || exit; done
+
+run-compare: $(BUILD)/train_gpt_cp
+	$(PYTHON) dev/lessons/compare.py $< $(ARGS)
+
+run-pictures: programs dev-programs
+	.venv/bin/python dev/lessons/wall.py $(BUILD)/dev/lessons/wall docs/pictures/wall.png
+	.venv/bin/python dev/pictures/draw.py $(BUILD)
 
 bench:
 	@scripts/setup.sh test $(PYTHON) dev/bench/step.py $(ARGS)

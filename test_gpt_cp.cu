@@ -1,6 +1,6 @@
 // The gradient check: runs the trainer's own step in any layout, and compares it with a reference.
 //
-// The reference is the float64 GPT in dev/reference/, or the gradients that another run dumped.
+// The reference is the float64 GPT in dev/float64/, or the gradients that another run dumped.
 // The measure is each tensor's relative L2 error, |ours - reference| / |reference|.
 // docs/checking-gradients.md says why the rules below are what they are.
 #define TESTING
@@ -9,7 +9,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-#include "dev/reference/gpt64.h"
+#include "dev/float64/gpt64.h"
 #ifdef __cplusplus
 }
 #endif

@@ -27,6 +27,7 @@ extern "C" {
 #include "llmc/report.h"
 #include "llmc/rundir.h"
 #include "llmc/settings.h"
+#include "llmc/trace.h"
 #ifdef __cplusplus
 }
 #endif
@@ -309,6 +310,7 @@ static void gpt_free(GPT* gpt) {
     params_free(&gpt->params);
     free(gpt->weights.blocks);
     free(gpt->acts.blocks);
+    free(gpt->cp.ranges);
 }
 
 // =============================================================================================
@@ -518,7 +520,11 @@ static double gpt_attention_flops(const GPT* gpt, bool with_backward) {
     const AttentionShape* s = &gpt->cp.shape;
     double a_pair = attention_flops(s->head_size, false) +
                     (with_backward ? attention_flops(s->head_size, true) : 0);
-    return a_pair * (double)gpt->cp.pairs * s->heads * (double)gpt->options->layers;
+    int64_t pairs = 0;
+    for (int owner = 0; owner < gpt->mesh->ring.size; owner++) {
+        pairs += gpt->cp.ranges[owner].pairs;
+    }
+    return a_pair * (double)pairs * s->heads * (double)gpt->options->layers;
 }
 
 // =============================================================================================
@@ -558,29 +564,29 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     }
     t->attention_flops = 0;
     for (int64_t row = first; row < end; row += stride) {
-        backend_phase("data");
+        trace_phase("data");
         dataloader_fill(data, inputs, targets, o->batch, pitch, row + t->mesh.dp.rank * o->batch,
                         end);
         cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, inputs, targets, mask);
         progress_micro_batch(gpt_attention_flops(gpt, train));
         t->attention_flops += gpt_attention_flops(gpt, train);
 
-        backend_phase("forward");
+        trace_phase("forward");
         const floatX* hidden = gpt_forward(gpt);
-        backend_phase("loss");  // every token weighs the same, in whichever rank and micro-batch
+        trace_phase("loss");  // every token weighs the same, in whichever rank and micro-batch
         gpt_loss(gpt, hidden, train ? 1 / (float)o->tokens_per_step : 0);
         if (train) {
-            backend_phase("backward");
+            trace_phase("backward");
             gpt_backward(gpt, row + stride >= end);
         }
     }
-    backend_phase("totals");
+    trace_phase("totals");
     if (train) {
         optimizer_add_squares(&gpt->params, &gpt->totals->grad_squares);
     }
     comm_all_reduce(&t->mesh.world, gpt->totals, 2, DTYPE_F64);
     comm_wait();
-    backend_phase(NULL);
+    trace_phase(NULL);
     free(inputs);
 }
 
@@ -588,6 +594,7 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
 static Totals read_totals(const GPT* gpt) {
     Totals totals;
     device_download(&totals, gpt->totals, sizeof totals);
+    trace_flush();
     return totals;
 }
 
@@ -597,9 +604,9 @@ static void compute_gradients(Trainer* t) {
 }
 
 static void update_weights(Trainer* t) {
-    backend_phase("update");
+    trace_phase("update");
     optimizer_update(&t->gpt.params, &t->options, t->step, &t->gpt.totals->grad_squares);
-    backend_phase(NULL);
+    trace_phase(NULL);
     t->step++;
 }
 
@@ -663,12 +670,15 @@ static void trainer_start(Trainer* t, TokenStream tokens) {
         NewFile probe = file_create(o->dump_grads);  // fail now rather than after a long step
         file_discard(&probe);
     }
+    trace_open(o->trace);
 }
 
 static void trainer_finish(Trainer* t) {
     if (t->log) {
         fclose(t->log);
     }
+    read_totals(&t->gpt);  // for the trace's last spans
+    trace_close();
     gpt_free(&t->gpt);
     comm_disconnect_all();
     backend_finish();

@@ -3,13 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-venv=build/lint-venv
-if ! cmp -s dev/lint-requirements.txt $venv/requirements.txt; then
-    echo "installing into $venv: $(paste -sd' ' dev/lint-requirements.txt)"
-    python3 -m venv $venv
-    $venv/bin/pip install -q -r dev/lint-requirements.txt
-    cp dev/lint-requirements.txt $venv/requirements.txt
-fi
+venv=.venv
+scripts/venv.sh ruff mypy
 
 mapfile -t c_files < <(find ./*.cu llmc dev -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 if [[ ${1:-} == --fix ]]; then

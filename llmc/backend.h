@@ -31,6 +31,11 @@ const char* backend_describe(void);
 double backend_peak_flops(void);       // of this rank's share of its device, or 0 if not known
 void backend_phase(const char* name);  // names what follows, for a profiler; NULL names nothing
 
+// Sets *host to now_seconds() at the moment when the track gets past the work issued so far.
+// The value is there after the next device_download.
+typedef enum { TRACK_COMPUTE, TRACK_TRANSFERS, TRACKS } Track;
+void device_stamp(double* host, Track track);
+
 int64_t device_bytes_available(void);  // to this rank
 int64_t device_bytes_peak(void);       // the most it has held, the back end's workspace included
 void* device_alloc(int64_t bytes);     // 256-byte aligned, not cleared
@@ -66,7 +71,7 @@ typedef struct {
 typedef struct {
     const int32_t* first;
     const int32_t* end;
-    int64_t pairs;  // of query and key that they let through, roughly: for reporting progress
+    int64_t pairs, tiles;  // for reports: what they let through, and the 128 x 128 tiles that holds
 } KeyRanges;
 
 // q and out are (tokens, heads, head_size), lse and delta are (tokens, heads), and kv is K followed

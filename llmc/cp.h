@@ -41,6 +41,9 @@ Layout layout_make(LayoutKind kind, int members, int pieces, int64_t rows, int64
 // The index of a member's i-th token. It grows with i, in every layout.
 int64_t layout_token(const Layout* layout, int member, int64_t i);
 
+// Its inverse: how many of the member's tokens have an index below `token`.
+int64_t layout_count_before(const Layout* layout, int member, int64_t token);
+
 // For each token of the micro-batch, the index of the earliest token that it sees.
 void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int32_t* inputs,
                    const int32_t* targets);
@@ -48,6 +51,11 @@ void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int
 // The KeyRanges of one member's queries against another's keys, on the host.
 void layout_key_ranges(int32_t* first, int32_t* end, const Layout* layout, int query_member,
                        int key_member, const int32_t* earliest);
+
+// The work in that block: its TILE x TILE tiles that cannot be skipped, however few pairs they hold.
+enum { TILE = 128 };
+int64_t layout_tiles(const Layout* layout, int query_member, int key_member,
+                     const int32_t* earliest);
 
 // ---------------------------------------------------------------------------------------------
 // What the model calls
@@ -73,8 +81,8 @@ typedef struct {
 
     AttentionShape shape;       // of `held` against one block
     int64_t q_count, kv_count;  // elements of held.q and held.kv
-    int32_t* ranges;            // (ring, 2, shape.tokens): KeyRanges against each member's block
-    int64_t pairs;              // of query and key that those ranges let through
+    int32_t* bounds;  // (ring, 2, shape.tokens): the arrays of...
+    KeyRanges* ranges;  // (ring), on the host: this rank's queries against each member's keys
 
     // Shaped like `held`. Partial results add up in fp32, or the error would grow with the ring.
     float *out, *block_out, *block_lse;
@@ -97,7 +105,8 @@ typedef struct {
     } exchange;  // ulysses.c
 } ContextParallel;
 
-// Fills in the rest of a ContextParallel whose fields up to kv_heads are set.
+// Fills in the rest of a ContextParallel whose fields up to kv_heads are set. The caller frees its
+// `ranges`.
 void cp_place(ContextParallel* cp, Arena* arena, int head_size);
 CpLayer cp_place_layer(const ContextParallel* cp, Arena* arena);
 
@@ -132,10 +141,3 @@ void ulysses_place(ContextParallel* cp, Arena* arena);
 void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner);
 void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const CpLayer* layer,
                       RingBackward* inner);
-
-// This rank's queries against the keys of ring member `owner`.
-static inline KeyRanges cp_ranges(const ContextParallel* cp, int owner) {
-    const int32_t* first = cp->ranges + 2 * cp->shape.tokens * owner;
-    KeyRanges ranges = {first, first + cp->shape.tokens, cp->pairs / cp->ring->size};
-    return ranges;
-}

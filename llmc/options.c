@@ -125,7 +125,7 @@ static const Flag FLAGS[] = {
     {"comm-timeout", 0, INTEGER, AT(comm_timeout), UNSAVED, "SECONDS", 0, 1e9,
         "(600 on GPUs, else 0)", "to wait for another rank; 0 is for ever"},
     {"atomic-dq", 0, SWITCH, AT(atomic_dq), UNSAVED, "", 0, 1, "0",
-        "GPUs, bf16: less work in attention's backward, but runs differ in rounding"},
+        "GPUs: a faster backward pass, but runs differ in rounding"},
 
     {.help = "Memory"},
     {"zero", 'z', CHOICE, AT(zero), UNSAVED, "0|1", 0, 0, "0",
@@ -148,6 +148,8 @@ static const Flag FLAGS[] = {
     {.help = "Inspection"},
     {"dump-grads", 0, TEXT, AT(dump_grads), UNSAVED, "FILE", 0, 0, "(none)",
         "write the first step's gradients"},
+    {"trace", 0, TEXT, AT(trace), UNSAVED, "FILE", 0, 0, "(none)",
+        "write every rank's timeline, for ui.perfetto.dev"},
     {"reference", 0, TEXT, AT(reference), UNSAVED, "FILE", 0, 0, "(float64)",
         "test_gpt_cp: compare with such a file"},
     {"help", 'h', SWITCH, AT(help), UNSAVED, "", 0, 1, "0", "print this"},
@@ -189,8 +191,8 @@ static const Flag* flag_named(const char* name) {
 }
 
 static bool was_given(const Options* o, const Flag* f) {
-    static_assert(COUNT(FLAGS) <= 64, "Options.given has 64 bits");
-    return (o->given >> (f - FLAGS)) & 1;
+    static_assert(COUNT(FLAGS) <= COUNT(o->given), "Options.given is too short");
+    return o->given[f - FLAGS];
 }
 
 bool options_given(const Options* o, const char* name) {
@@ -371,7 +373,7 @@ static int parse_flag(Options* o, char** args) {
     }
     set_value(o, f, text, "");
     free(text);
-    o->given |= 1ULL << (f - FLAGS);
+    o->given[f - FLAGS] = true;
     return used;
 }
 

@@ -34,11 +34,11 @@ typedef struct {
     const char* out;
     int64_t checkpoint_every, keep, resume, val_every, val_batches;
 
-    const char *dump_grads, *reference;
+    const char *dump_grads, *trace, *reference;
     int64_t help, version;
 
     bool is_test;    // these are test_gpt_cp's flags
-    uint64_t given;  // bit i: the table's flag i was on the command line
+    bool given[128];  // the table's flag i was on the command line
     Metadata texts;  // owns the strings above
 } Options;
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing, says so, and then runs a command with it on the PATH:
 #
-#   scripts/setup.sh [run|test|lint [COMMAND...]]
+#   scripts/setup.sh [run|test|python|lint [COMMAND...]]
 #
 # It uses apt as root or through sudo. Otherwise it makes a conda environment, which needs no root.
 # INSTALLER=apt|conda|none chooses for it.
@@ -16,17 +16,19 @@ needs=(
     "Open MPI|has_mpi|libopenmpi-dev openmpi-bin|openmpi|openmpi-devel|open-mpi"
     "oneDNN|has_onednn|libdnnl-dev|onednn=*=omp*|onednn-devel|onednn"
 )
+venv="Python's venv|has_venv|python3 python3-venv|python|python3|python"
 case $purpose in
 run) ;;
 test) needs+=("Python|has python3|python3|python|python3|python") ;;
+python) needs+=("$venv") ;;
 lint) needs+=(
-    "Python's venv|has_venv|python3 python3-venv|python|python3|python"
+    "$venv"
     "clang-format|has clang-format|clang-format|clang-format=14|clang-tools-extra|clang-format"
     "clang-tidy|has_tidy|clang clang-tidy libomp-dev|clangxx=14 clang-tools=14|clang clang-tools-extra|llvm"
     "ShellCheck|has shellcheck|shellcheck|shellcheck|ShellCheck|shellcheck"
 ) ;;
 *)
-    echo "usage: scripts/setup.sh [run|test|lint [COMMAND...]]" >&2
+    echo "usage: scripts/setup.sh [run|test|python|lint [COMMAND...]]" >&2
     exit 1
     ;;
 esac

@@ -1,6 +1,6 @@
 // Checks the judge: the float64 reference's gradients against central differences of its loss,
 // for every element of every tensor, and its masks against which tokens can affect which.
-#include "dev/reference/gpt64.h"
+#include "dev/float64/gpt64.h"
 #include "expect.h"
 
 enum { T = 9, EOT = 3 };

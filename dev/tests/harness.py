@@ -167,7 +167,7 @@ def build_cuda(precision, name=None, *variables, **options):
 def mutant(folder, path, old, new, device="cpu", precision="fp32"):
     """Builds test_gpt_cp from a copy of the sources with one fault in it."""
     built = (build if device == "cpu" else build_cuda)(precision).relative_to(ROOT)
-    for name in ("llmc", "dev/reference", "dev/gpusim", built):
+    for name in ("llmc", "dev/float64", "dev/gpusim", built):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("Makefile", "train_gpt_cp.cu", "test_gpt_cp.cu"):
         shutil.copy2(ROOT / name, folder / name)

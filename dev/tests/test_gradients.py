@@ -128,9 +128,9 @@ def test_bf16_error_does_not_grow_with_cp(tmp, scheme):
 # Step 1 sees no keys, forward and backward alike: a consistent model, but the wrong one.
 DROPPED_RING_STEP = (
     "llmc/cp/cp.c",
-    "        device_upload(cp->ranges",
-    "if ((owner + 1) % layout->members == cp->ring->rank) memcpy(host + n, host, n * bytes);"
-    "device_upload(cp->ranges",
+    "        device_upload(first",
+    "if ((owner + 1) % layout->members == cp->ring->rank) memcpy(host + n, host, n * bytes);\n"
+    "device_upload(first",
 )
 FAULTS = {
     "a dropped ring step": (*DROPPED_RING_STEP, 4, "--cp 4"),

@@ -11,7 +11,8 @@ void cp_place(ContextParallel* cp, Arena* arena, int head_size) {
     cp->kv_count = 2 * cp->shape.tokens * cp->shape.kv_heads * head_size;
 
     bool merges = cp->ring->size > 1;
-    cp->ranges = TAKE(arena, int32_t, 2 * cp->shape.tokens * cp->ring->size);
+    cp->ranges = host_resize(cp->ranges, cp->ring->size * (int64_t)sizeof(KeyRanges));
+    cp->bounds = TAKE(arena, int32_t, 2 * cp->shape.tokens * cp->ring->size);
     cp->out = TAKE(arena, float, cp->q_count);
     cp->block_out = TAKE(arena, float, merges ? cp->q_count : 0);
     cp->block_lse = TAKE(arena, float, merges ? rows : 0);
@@ -54,12 +55,13 @@ void cp_load_batch(ContextParallel* cp, int32_t* inputs, int32_t* targets,
 
     int32_t* earliest = host_alloc(n * layout->members * bytes);
     mask_earliest(earliest, layout, mask, host_inputs, host_targets);
-    cp->pairs = 0;
     for (int owner = 0; owner < layout->members; owner++) {
+        int32_t* first = cp->bounds + 2 * n * owner;
         layout_key_ranges(host, host + n, layout, cp->ring->rank, owner, earliest);
-        device_upload(cp->ranges + 2 * n * owner, host, 2 * n * bytes);
+        device_upload(first, host, 2 * n * bytes);
+        cp->ranges[owner] = (KeyRanges){first, first + n, 0, layout_tiles(layout, cp->ring->rank, owner, earliest)};
         for (int64_t i = 0; i < n; i++) {
-            cp->pairs += host[n + i] - host[i];
+            cp->ranges[owner].pairs += host[n + i] - host[i];
         }
     }
     free(earliest);

@@ -35,6 +35,21 @@ int64_t layout_token(const Layout* layout, int member, int64_t i) {
     return row_start + chunk * half + j % half;
 }
 
+int64_t layout_count_before(const Layout* layout, int member, int64_t token) {
+    int64_t share = layout->padded_length / layout->members;
+    int64_t in_earlier_rows = token / layout->padded_length * share;
+    int64_t position = token % layout->padded_length;
+    if (layout->kind == LAYOUT_CONTIGUOUS) {
+        return in_earlier_rows + clamp64(position - member * share, 0, share);
+    }
+    if (layout->kind == LAYOUT_STRIPED) {
+        return in_earlier_rows + ceil_div(position - member, layout->members);
+    }
+    int64_t half = share / 2;
+    return in_earlier_rows + clamp64(position - member * half, 0, half) +
+           clamp64(position - (2 * layout->members - 1 - member) * half, 0, half);
+}
+
 void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int32_t* inputs,
                    const int32_t* targets) {
     int64_t start = 0;  // of the row, or of the document within it
@@ -50,17 +65,23 @@ void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int
 
 void layout_key_ranges(int32_t* first, int32_t* end, const Layout* layout, int query_member,
                        int key_member, const int32_t* earliest) {
-    int32_t before = 0;  // keys before the earliest token that the query sees
-    int32_t up_to = 0;   // keys up to the query itself
     for (int64_t i = 0; i < layout->tokens; i++) {
         int64_t query = layout_token(layout, query_member, i);
-        while (up_to < layout->tokens && layout_token(layout, key_member, up_to) <= query) {
-            up_to++;
-        }
-        while (before < up_to && layout_token(layout, key_member, before) < earliest[query]) {
-            before++;
-        }
-        first[i] = before;
-        end[i] = up_to;
+        first[i] = (int32_t)layout_count_before(layout, key_member, earliest[query]);
+        end[i] = (int32_t)layout_count_before(layout, key_member, query + 1);
     }
+}
+
+// A kernel takes a row of tiles from its first query's first key to its last query's last.
+int64_t layout_tiles(const Layout* layout, int query_member, int key_member,
+                     const int32_t* earliest) {
+    int64_t tiles = 0;
+    for (int64_t i = 0; i < layout->tokens; i += TILE) {
+        int64_t top = layout_token(layout, query_member, i);
+        int64_t bottom = layout_token(layout, query_member, min64(i + TILE, layout->tokens) - 1);
+        int64_t first = layout_count_before(layout, key_member, earliest[top]);
+        int64_t end = layout_count_before(layout, key_member, bottom + 1);
+        tiles += first < end ? ceil_div(end, TILE) - first / TILE : 0;
+    }
+    return tiles;
 }

@@ -29,13 +29,13 @@ void megatron_forward(ContextParallel* cp, const CpLayer* layer) {
     const int me = cp->ring->rank;
 
     start_gathering(cp, layer->held.kv);
-    attention_forward(cp->out, layer->lse, q, layer->held.kv, cp_ranges(cp, me), &cp->shape);
+    attention_forward(cp->out, layer->lse, q, layer->held.kv, cp->ranges[me], &cp->shape);
     comm_wait();
 
     for (int owner = 0; owner < cp->ring->size; owner++) {
         if (owner != me) {
             const floatX* kv = cp->gathered.kv + owner * cp->kv_count;
-            attention_forward(cp->block_out, cp->block_lse, q, kv, cp_ranges(cp, owner),
+            attention_forward(cp->block_out, cp->block_lse, q, kv, cp->ranges[owner],
                               &cp->shape);
             attention_merge(cp->out, layer->lse, cp->block_out, cp->block_lse, &cp->shape);
         }
@@ -51,14 +51,14 @@ void megatron_backward(ContextParallel* cp, const floatX* dout, const float* del
     start_gathering(cp, layer->held.kv);
     device_fill(dkv, 0, cp->ring->size * cp->kv_count * (int64_t)sizeof(float));
     attention_backward(cp->dq, dkv + me * cp->kv_count, dout, delta, layer->lse, q, layer->held.kv,
-                       cp_ranges(cp, me), &cp->shape);
+                       cp->ranges[me], &cp->shape);
     comm_wait();
 
     for (int owner = 0; owner < cp->ring->size; owner++) {
         if (owner != me) {
             const floatX* kv = cp->gathered.kv + owner * cp->kv_count;
             attention_backward(cp->dq, dkv + owner * cp->kv_count, dout, delta, layer->lse, q, kv,
-                               cp_ranges(cp, owner), &cp->shape);
+                               cp->ranges[owner], &cp->shape);
         }
     }
 

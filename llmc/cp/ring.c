@@ -40,7 +40,7 @@ void ring_forward(ContextParallel* cp, const CpLayer* layer) {
     for (int step = 0; step < cp->ring->size; step++) {
         const floatX* next = start_passing(cp, kv, step);
 
-        KeyRanges ranges = cp_ranges(cp, owner(cp, step));
+        KeyRanges ranges = cp->ranges[owner(cp, step)];
         if (step == 0) {
             attention_forward(cp->out, layer->lse, q, kv, ranges, &cp->shape);
         } else {
@@ -77,7 +77,7 @@ void ring_backward(ContextParallel* cp, const floatX* dout, const float* delta,
             device_fill(dkv, 0, dkv_bytes);
         }
         attention_backward(cp->dq, dkv, dout, delta, layer->lse, layer->held.q, kv,
-                           cp_ranges(cp, owner(cp, step)), &cp->shape);
+                           cp->ranges[owner(cp, step)], &cp->shape);
 
         comm_wait();
         if (step > 1) {

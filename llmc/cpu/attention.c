@@ -5,6 +5,7 @@
 // the keys past it. Tiles outside the key ranges are skipped, and only those that a range's edge
 // crosses are masked. Exponentials are in base 2, with log2(e) folded into the scale.
 #include "cpu.h"
+#include "llmc/trace.h"
 #include "tile.h"
 
 enum {
@@ -223,6 +224,7 @@ static void forward_task(float* out, float* lse, const floatX* q, const floatX* 
 
 void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                        const AttentionShape* shape) {
+    trace_attention("attention forward", ranges, shape);
     // Late queries see the most keys, so they go first, and the short tasks fill in at the end.
 #pragma omp parallel for schedule(dynamic)
     for (int64_t i = ceil_div(shape->tokens, BLOCK) * shape->heads - 1; i >= 0; i--) {
@@ -230,6 +232,7 @@ void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv
         Task task = make_task(shape, ranges, head, i / shape->heads, 0, shape->tokens);
         forward_task(out, lse, q, kv, &task);
     }
+    trace_end(TRACK_COMPUTE);
 }
 
 void attention_merge(float* out, float* lse, const float* block_out, const float* block_lse,
@@ -400,6 +403,7 @@ void attention_backward(float* dq, float* dkv, const floatX* dout, const float* 
     int64_t span = clamp64(round_up(shape->tokens / 32, KEYS), round_up(BLOCK, KEYS), MAX_SPAN);
     int64_t spans = ceil_div(shape->tokens, span);
     int64_t blocks = ceil_div(shape->tokens, BLOCK);
+    trace_attention("attention backward", ranges, shape);
 #pragma omp parallel
     for (int64_t diagonal = 0; diagonal < blocks; diagonal++) {
 #pragma omp for schedule(dynamic)
@@ -416,6 +420,7 @@ void attention_backward(float* dq, float* dkv, const floatX* dout, const float* 
             }
         }
     }
+    trace_end(TRACK_COMPUTE);
 }
 
 void attention_delta(float* delta, const floatX* dout, const floatX* out, int64_t count,

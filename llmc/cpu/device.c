@@ -55,6 +55,13 @@ void backend_phase(const char* name) {
     (void)name;
 }
 
+void device_stamp(double* host, Track track) {
+    *host = now_seconds();
+    if (track == TRACK_TRANSFERS) {
+        host_stamp(host);
+    }
+}
+
 void* thread_scratch(void) {
     return cpu.scratch + (int64_t)omp_get_thread_num() * THREAD_SCRATCH_BYTES;
 }

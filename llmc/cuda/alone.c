@@ -30,6 +30,7 @@ void job_barrier(void) {}
 void job_wait_to_report(void) {}
 void job_abort(void) {}
 void channels_check(void) {}
+void transfers_follow_compute(void) {}
 
 // Every group has one member, so comm.c never comes here.
 void* channel_open(const Group* group) { abort(); }

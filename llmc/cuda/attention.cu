@@ -39,14 +39,18 @@ Attention backward_problem(float* dq, float* dkv, const floatX* dout, const floa
 
 void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                        const AttentionShape* shape) {
+    trace_attention("attention forward", ranges, shape);
     forward(forward_problem(out, lse, q, kv, ranges, shape));
+    trace_end(TRACK_COMPUTE);
     monitor_attention(attention_flops(shape->head_size, false) * shape->heads * ranges.pairs);
 }
 
 void attention_backward(float* dq, float* dkv, const floatX* dout, const float* delta,
                         const float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                         const AttentionShape* shape) {
+    trace_attention("attention backward", ranges, shape);
     backward(backward_problem(dq, dkv, dout, delta, lse, q, kv, ranges, shape));
+    trace_end(TRACK_COMPUTE);
     monitor_attention(attention_flops(shape->head_size, true) * shape->heads * ranges.pairs);
 }
 

@@ -19,7 +19,6 @@
 #define ADVICE "; NCCL_DEBUG=WARN prints its reason"
 
 static struct {
-    cudaStream_t stream;
     cudaEvent_t ready, done;
     bool unawaited;
     ncclComm_t open[MAX_CHANNELS];
@@ -50,7 +49,7 @@ static void create_stream(void) {
     int lowest;
     int highest;
     CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    CUDA(cudaStreamCreateWithPriority(&nccl.stream, cudaStreamNonBlocking, highest));
+    CUDA(cudaStreamCreateWithPriority(&gpu.transfers, cudaStreamNonBlocking, highest));
     CUDA(cudaEventCreateWithFlags(&nccl.ready, cudaEventDisableTiming));
     CUDA(cudaEventCreateWithFlags(&nccl.done, cudaEventDisableTiming));
 }
@@ -85,7 +84,7 @@ void channel_close(void* channel) {
         host_close(channel);
         return;
     }
-    CUDA(cudaStreamSynchronize(nccl.stream));
+    CUDA(cudaStreamSynchronize(gpu.transfers));
     pthread_mutex_lock(&open_lock);
     nccl.count--;
     assert(nccl.open[nccl.count] == channel);
@@ -94,7 +93,8 @@ void channel_close(void* channel) {
     if (nccl.count == 0) {
         CUDA(cudaEventDestroy(nccl.ready));
         CUDA(cudaEventDestroy(nccl.done));
-        CUDA(cudaStreamDestroy(nccl.stream));
+        CUDA(cudaStreamDestroy(gpu.transfers));
+        gpu.transfers = NULL;
     }
 }
 
@@ -139,16 +139,20 @@ static void collective_on_host(const Group* group, Collective kind, void* buffer
 // ---------------------------------------------------------------------------------------------
 // A GPU for each rank
 
-static void begin_transfer(void) {
+void transfers_follow_compute(void) {
     CUDA(cudaEventRecord(nccl.ready, gpu.stream));
-    CUDA(cudaStreamWaitEvent(nccl.stream, nccl.ready, 0));
+    CUDA(cudaStreamWaitEvent(gpu.transfers, nccl.ready, 0));
+}
+
+static void begin_transfer(void) {
+    transfers_follow_compute();
     nccl.unawaited = true;
     watchdog_expect(1);  // from here, since the first call to a peer blocks until they connect
 }
 
 void channel_wait(void) {
     if (nccl.unawaited) {
-        CUDA(cudaEventRecord(nccl.done, nccl.stream));
+        CUDA(cudaEventRecord(nccl.done, gpu.transfers));
         CUDA(cudaStreamWaitEvent(gpu.stream, nccl.done, 0));
         nccl.unawaited = false;
     }
@@ -167,16 +171,16 @@ void channel_exchange(const Group* group, void* recv, const int64_t* recv_bytes,
     NCCL(ncclGroupStart());
     for (int peer = 0; peer < group->size; peer++) {
         if (send_bytes[peer] > 0) {
-            NCCL(ncclSend(from, send_bytes[peer], ncclUint8, peer, group->channel, nccl.stream));
+            NCCL(ncclSend(from, send_bytes[peer], ncclUint8, peer, group->channel, gpu.transfers));
         }
         if (recv_bytes[peer] > 0) {
-            NCCL(ncclRecv(to, recv_bytes[peer], ncclUint8, peer, group->channel, nccl.stream));
+            NCCL(ncclRecv(to, recv_bytes[peer], ncclUint8, peer, group->channel, gpu.transfers));
         }
         to += recv_bytes[peer];
         from += send_bytes[peer];
     }
     NCCL(ncclGroupEnd());
-    monitor_transfer(nccl.stream);
+    monitor_transfer(gpu.transfers);
 }
 
 void channel_collective(const Group* group, Collective kind, void* buffer, int64_t count,
@@ -191,12 +195,12 @@ void channel_collective(const Group* group, Collective kind, void* buffer, int64
     const int64_t ours = group->rank * count * dtype_bytes(type);
     begin_transfer();
     if (kind == ALL_GATHER) {
-        NCCL(ncclAllGather((char*)buffer + ours, buffer, count, types[type], comm, nccl.stream));
+        NCCL(ncclAllGather((char*)buffer + ours, buffer, count, types[type], comm, gpu.transfers));
     } else if (kind == REDUCE_SCATTER) {
         NCCL(ncclReduceScatter(buffer, (char*)buffer + ours, count, types[type], ncclSum, comm,
-                               nccl.stream));
+                               gpu.transfers));
     } else {
-        NCCL(ncclAllReduce(buffer, buffer, count, types[type], ncclSum, comm, nccl.stream));
+        NCCL(ncclAllReduce(buffer, buffer, count, types[type], ncclSum, comm, gpu.transfers));
     }
-    monitor_transfer(nccl.stream);
+    monitor_transfer(gpu.transfers);
 }

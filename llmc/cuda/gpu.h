@@ -1,5 +1,4 @@
-// What the files of the CUDA back end share. A process has one GPU, and on it two streams: this
-// one for every operation of backend.h, and one in comm.c for every transfer.
+// What the files of the CUDA back end share. A process has one GPU, and on it two streams.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,12 +10,14 @@ extern "C" {
 #endif
 #include "llmc/backend.h"
 #include "llmc/job.h"
+#include "llmc/trace.h"
 
 #define WORKSPACE_BYTES (32 << 20)  // what NVIDIA advises for cuBLASLt on Hopper
 
 typedef struct {
     int device;
-    cudaStream_t stream;
+    cudaStream_t stream;  // for every operation of backend.h
+    cudaStream_t transfers;  // for every NCCL call, or NULL where there are none
     void* workspace;  // each operation's own while it runs, since they run in order
     bool shared;      // some GPU of the job serves several ranks, which NCCL does not allow
     bool atomic_dq;
@@ -46,8 +47,12 @@ void monitor_attention(double flops);
 void monitor_transfer(cudaStream_t stream);
 void monitor_poll(void);
 
-// comm.c: ends the job if NCCL has met an error. Any thread may call it.
-void channels_check(void);
+// comm.c
+void channels_check(void);  // ends the job if NCCL has met an error. Any thread may call it
+void transfers_follow_compute(void);  // their stream waits for the operations issued so far
+
+// stamps.c: delivers the times that device_stamp promised.
+void stamps_read(void);
 
 // flash/check.cu: ends the job unless the tensor-core attention agrees with the plain one.
 void flash_check(int head_size);

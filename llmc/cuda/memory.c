@@ -104,6 +104,7 @@ void device_download(void* host, const void* src, int64_t bytes) {
     CUDA(cudaMemcpyAsync(host, src, bytes, cudaMemcpyDeviceToHost, gpu.stream));
     CUDA(cudaStreamSynchronize(gpu.stream));
     monitor_poll();
+    stamps_read();
 }
 
 void device_fill(void* dst, int byte, int64_t bytes) {

@@ -10,9 +10,15 @@
 
 enum { PIECE_BYTES = 1 << 22 };  // MPI counts are ints, so long messages go in pieces
 
+// Requests in the order that they were started in, with the stamps between them.
+typedef struct {
+    MPI_Request request;
+    double* stamp;
+} Pending;
+
 static struct {
-    MPI_Request* requests;
-    int count, capacity;
+    Pending* queue;
+    int done, count, capacity;
 } pending;
 
 void* host_open(const Group* group) {
@@ -30,46 +36,56 @@ static MPI_Comm comm_of(const Group* group) {
     return *(MPI_Comm*)group->channel;
 }
 
-static MPI_Request* new_request(void) {
+static Pending* enqueue(void) {
     if (pending.count == pending.capacity) {
         pending.capacity = 2 * pending.capacity + 16;
-        pending.requests =
-            host_resize(pending.requests, pending.capacity * (int64_t)sizeof(MPI_Request));
+        pending.queue = host_resize(pending.queue, pending.capacity * (int64_t)sizeof(Pending));
     }
-    return &pending.requests[pending.count++];
+    pending.queue[pending.count] = (Pending){MPI_REQUEST_NULL, NULL};
+    return &pending.queue[pending.count++];
 }
 
 static void start_send(const Group* group, int to, const char* data, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += PIECE_BYTES) {
         int count = (int)min64(PIECE_BYTES, bytes - at);
-        MPI_Isend(data + at, count, MPI_BYTE, to, 0, comm_of(group), new_request());
+        MPI_Isend(data + at, count, MPI_BYTE, to, 0, comm_of(group), &enqueue()->request);
     }
 }
 
 static void start_receive(const Group* group, int from, char* data, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += PIECE_BYTES) {
         int count = (int)min64(PIECE_BYTES, bytes - at);
-        MPI_Irecv(data + at, count, MPI_BYTE, from, 0, comm_of(group), new_request());
+        MPI_Irecv(data + at, count, MPI_BYTE, from, 0, comm_of(group), &enqueue()->request);
+    }
+}
+
+void host_stamp(double* seconds) {
+    if (pending.count > 0) {
+        enqueue()->stamp = seconds;
     }
 }
 
 void host_poll(void) {
-    int done = 0;
-    if (pending.count > 0) {
-        MPI_Testall(pending.count, pending.requests, &done, MPI_STATUSES_IGNORE);
+    for (; pending.done < pending.count; pending.done++) {
+        Pending* oldest = &pending.queue[pending.done];
+        int done;
+        MPI_Test(&oldest->request, &done, MPI_STATUS_IGNORE);
+        if (!done) {
+            return;
+        }
+        if (oldest->stamp) {
+            *oldest->stamp = now_seconds();
+        }
     }
-    if (done) {
-        pending.count = 0;
-    }
+    pending.done = pending.count = 0;
 }
 
 void host_wait(void) {
-    if (pending.count > 0) {
-        watchdog_expect(1);
-        MPI_Waitall(pending.count, pending.requests, MPI_STATUSES_IGNORE);
-        watchdog_expect(-1);
-        pending.count = 0;
+    watchdog_expect(1);
+    while (pending.count > 0) {
+        host_poll();
     }
+    watchdog_expect(-1);
 }
 
 void host_exchange(const Group* group, void* recv, const int64_t* recv_bytes, const void* send,

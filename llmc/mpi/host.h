@@ -12,3 +12,6 @@ void host_wait(void);
 
 // Lets MPI advance the transfers that were started. Main thread only.
 void host_poll(void);
+
+// If transfers are under way, sets *seconds to the time at which they are seen to be done.
+void host_stamp(double* seconds);

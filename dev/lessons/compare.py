@@ -1,0 +1,56 @@
+"""Runs a step in every scheme and layout, and shows what differs: bytes, memory and balance."""
+
+import argparse
+
+from runs import EOT, LAYOUTS, Run, made_up_text, train
+
+MODEL = "--layers 1 --channels 128 --heads 8"
+TILE = 128 * 128
+
+
+def work(run: Run, in_step: bool) -> tuple[float, list[float]]:
+    """The tiles that a step must wait for, and those of each rank, over a rank's ideal share.
+
+    A ring moves on when its slowest member does. After an all-gather each goes at its own pace.
+    """
+    blocks = [[span["args"] for span in spans] for spans in run.named("attention forward")]
+    ideal = sum(block["pairs"] for mine in blocks for block in mine) / TILE / len(blocks)
+    shares = [[block["tiles"] / ideal for block in mine] for mine in blocks]
+    totals = [sum(mine) for mine in shares]
+    return sum(map(max, zip(*shares))) if in_step else max(totals), totals
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer")
+    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--ranks", type=int, default=4, choices=[2, 4, 8])
+    args = parser.parse_args()
+    masks = {
+        "causal": ("", 0),
+        f"documents of {args.tokens // 4}": (f"--doc-mask --eot {EOT}", args.tokens // 4),
+        "documents of 256": (f"--doc-mask --eot {EOT}", 256),
+        "window of 512": ("--window 512", 0),
+    }
+    layouts = LAYOUTS | ({"Ulysses 2 in a ring": "--ulysses 2"} if args.ranks > 2 else {})
+
+    print(f"{MODEL} -t {args.tokens} --cp {args.ranks}. Work is in tiles, over the ideal:")
+    print("what the step waits for, and in brackets what each rank does.\n")
+    print(f"| Scheme | MiB sent | MiB held | {' | '.join(masks)} |\n" + "|---" * 7 + "|")
+    losses: dict[str, list[float]] = {name: [] for name in masks}
+    for name, layout in layouts.items():
+        cells = []
+        for mask, (flags, document) in masks.items():
+            flags += f" {MODEL} -t {args.tokens} -x 1 --cp {args.ranks} {layout}"
+            run = train(args.trainer, flags, made_up_text(args.tokens, document), args.ranks)
+            waited, each = work(run, "all-gather" not in name)
+            cells.append(f"**{waited:.2f}** ({' '.join(f'{share:.1f}' for share in each)})")
+            losses[mask].append(run.log[0]["loss"])
+        sent, held = (run.log[0][key] / 2**20 for key in ("cp_bytes", "peak_bytes"))
+        print(f"| {name} | {sent:.1f} | {held:.1f} | {' | '.join(cells)} |", flush=True)
+    spread = max(max(values) / min(values) - 1 for values in losses.values())
+    print(f"\nUnder each mask, the losses differ by at most {spread:.0e} of their value.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Draws the guide's pictures, from the product's layout code and from real runs: draw.py BUILD."""
+
+import subprocess
+import sys
+from typing import Any
+
+import numpy as np
+from figures import RANK_COLOURS, figure, label_powers_of_two, save
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
+from runs import LAYOUTS, ROOT, made_up_text, train
+
+BUILD = sys.argv[1]
+TRAINER = f"{BUILD}/train_gpt_cp"
+KINDS = ["contiguous", "zigzag", "striped"]
+RANKS = len(RANK_COLOURS)
+
+
+def pairs(kind: str, members: int, tokens: int) -> Any:
+    """The columns that blocks.c prints."""
+    command = [f"{BUILD}/dev/pictures/blocks", str(KINDS.index(kind)), str(members), str(tokens)]
+    return np.loadtxt(subprocess.check_output(command, text=True).splitlines(), dtype=int).T
+
+
+def grid(axes: Any, cells: Any, colours: list[str], lines: tuple[int, int], **labels: str) -> None:
+    """A cell is an index into `colours`, or -1 for none. `lines` spaces those down and across."""
+    palette = ListedColormap(["#f2f2f2", *colours])
+    rows, columns = cells.shape
+    box = 0, columns, rows, 0
+    axes.imshow(cells, cmap=palette, vmin=-1, vmax=len(colours) - 1, extent=box, aspect="auto")
+    axes.hlines(range(0, rows, lines[0]), 0, columns, "white", linewidth=1)
+    axes.vlines(range(0, columns, lines[1]), 0, rows, "white", linewidth=1)
+    axes.set(xticks=[], yticks=[], **labels)
+    axes.spines[:].set_visible(False)
+
+
+def legend(canvas: Any, colours: dict[str, str]) -> None:
+    patches = [Patch(color=colour, label=name) for name, colour in colours.items()]
+    canvas.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
+
+
+def rank_legend(canvas: Any) -> None:
+    legend(canvas, {f"rank {rank}": colour for rank, colour in enumerate(RANK_COLOURS)})
+
+
+def tiles() -> Any:
+    canvas, (naive, flash) = figure(2, height=4.4)
+    query, key, *_ = pairs("contiguous", 1, 48)
+    seen = np.zeros((48, 48), dtype=int)
+    seen[query, key] = 1
+    in_tile = np.kron(seen.reshape(6, 8, 6, 8).sum((1, 3)), np.ones((8, 8), dtype=int))
+    cells = np.where(in_tile == 0, -1, seen)
+    cells[32:40, 16:24] = 2
+    colours = {"computed, then masked": "#bbccee", "computed": "#4477aa", "in memory": "#ee7733"}
+    names = {"xlabel": "keys", "ylabel": "queries"}
+    grid(naive, seen, ["#f8c8ad", "#ee7733"], (48, 48), **names)
+    naive.set_title("Naive: all the scores at once, masked or not")
+    grid(flash, cells, list(colours.values()), (8, 8), title="Flash: a tile at a time", **names)
+    legend(canvas, {"skipped": "#f2f2f2"} | colours)
+    return canvas
+
+
+def layouts() -> Any:
+    canvas, axes = figure(3, 2, height=6.2)
+    for kind, whole, by_step in zip(KINDS, axes, axes[3:]):
+        query, key, mine, theirs, i, j = pairs(kind, RANKS, 32)
+        mask, steps = np.full((2, 32, 32), -1)
+        mask[query, key] = steps[8 * mine + i, 8 * ((mine - theirs) % RANKS) + j] = mine
+        grid(whole, mask, RANK_COLOURS, (1, 1), title=kind, xlabel="keys", ylabel="queries")
+        grid(by_step, steps, RANK_COLOURS, (8, 8), xlabel="the same pairs, by ring step")
+        by_step.set_xticks(range(4, 32, 8), range(RANKS))
+        by_step.set_yticks(range(4, 32, 8), [f"rank {rank}" for rank in range(RANKS)])
+    rank_legend(canvas)
+    return canvas
+
+
+def traces() -> Any:
+    canvas, axes = figure(1, 2, height=4, sharex=True)
+    colours = {"other layers": "#bbbbbb", "attention": "#4477aa", "wait": "#cc3311"}
+    colours["transfer"] = "#228833"
+    for kind, timeline in zip(KINDS, axes):
+        flags = f"--layers 1 -t 16K -x 2 --cp 2 --cp-layout {kind}"
+        run = train(TRAINER, flags, made_up_text(16384), 2)
+        start = run.named("data")[0][-1]["ts"]
+        for rank, spans in enumerate(run.spans):
+            for span in (span for span in spans if span["ts"] >= start):
+                name = "transfer" if "bytes" in span["args"] else span["name"].split()[0]
+                bar = (span["ts"] - start) / 1e3, span["dur"] / 1e3
+                lane = (rank + 0.3, 0.15) if name == "transfer" else (rank - 0.35, 0.6)
+                timeline.broken_barh([bar], lane, facecolor=colours.get(name, "#bbbbbb"))
+        timeline.set_yticks([0, 1], ["rank 0", "rank 1"])
+        timeline.set(title=kind, ylim=(1.6, -0.5))
+    axes[1].set_xlabel("milliseconds: one layer at 16K tokens, forward and then backward")
+    legend(canvas, colours)
+    return canvas
+
+
+def ulysses() -> Any:
+    canvas, axes = figure(3)
+    token, head = np.indices((16, 8))
+    stages = {
+        "Before: my tokens, all heads": token // 4,
+        "Attention: all tokens, my heads": head // 2,
+        "After: my tokens again": token // 4,
+    }
+    for panel, (title, holder) in zip(axes, stages.items()):
+        grid(panel, holder, RANK_COLOURS, (1, 1), title=title, xlabel="heads", ylabel="tokens")
+    rank_legend(canvas)
+    return canvas
+
+
+def megatron() -> Any:
+    """Two ranks, first as TP with SP, and then as CP."""
+    canvas, axes = figure(3, 2, height=4.6)
+    token, width = np.indices((16, 8))
+    query, _, mine, *_ = pairs("zigzag", 2, 16)
+    zigzag = np.zeros((16, 8), dtype=int)
+    zigzag[query] = mine[:, None]
+    holders = [token // 8, width // 4, width // 4, zigzag, zigzag, zigzag]
+    parts = [("norm and residual", "channels"), ("attention", "heads"), ("MLP", "its width")] * 2
+    for i, (panel, holder, (title, across)) in enumerate(zip(axes, holders, parts)):
+        names = {"title": f"{'CP' if i > 2 else 'TP with SP'}: {title}", "xlabel": across}
+        grid(panel, holder, RANK_COLOURS[:2], (1, 1), ylabel="tokens", **names)
+    legend(canvas, {"rank 0": RANK_COLOURS[0], "rank 1": RANK_COLOURS[1]})
+    return canvas
+
+
+def scaling() -> Any:
+    canvas, (sent, held) = figure(2)
+    degrees = [2, 4, 8]
+    for name, style in (("ring, zigzag", "o-"), ("Ulysses", "s-"), ("Megatron, all-gather", "x--")):
+        flags = f"--layers 2 --heads 8 -t 8K -x 1 {LAYOUTS[name]} --cp"
+        steps = [train(TRAINER, f"{flags} {p}", made_up_text(8192), p).log[0] for p in degrees]
+        for axes, key in ((sent, "cp_bytes"), (held, "peak_bytes")):
+            axes.plot(degrees, [step[key] / 2**20 for step in steps], style, label=name)
+    for axes, title in ((sent, "Sent by a rank in a step"), (held, "Held by a rank")):
+        axes.set(title=title, ylabel="MiB", ylim=0)
+        label_powers_of_two(axes, "ranks that share 8K tokens")
+    held.legend()
+    return canvas
+
+
+if __name__ == "__main__":
+    for picture in (tiles, layouts, traces, ulysses, megatron, scaling):
+        save(picture(), ROOT / f"docs/pictures/{picture.__name__}.png")
