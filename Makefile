@@ -47,7 +47,7 @@ DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c
     dev/lessons/wall.c)
 
 .PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim bench lint format clean \
-    lessons compare pictures python
+    lessons compare pictures python flags
 .SECONDARY:
 
 all: programs
@@ -127,6 +127,10 @@ lint:
 
 format:
 	@scripts/setup.sh lint dev/lint.sh --fix
+
+flags: programs
+	@{ sed '/^```/q' docs/flags.md; $(BUILD)/train_gpt_cp --help; echo '```'; } >$(BUILD)/flags.md
+	@mv $(BUILD)/flags.md docs/flags.md
 
 clean:
 	rm -rf build $(PROGRAMS)

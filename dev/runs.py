@@ -47,10 +47,13 @@ def measure(command: list[str]) -> tuple[str, float]:
 
 
 def made_up_text(tokens: int, document: int = 0) -> bytes:
-    """Letters, and if `document` is given, an EOT every so many of them on average."""
+    """Letters, in documents of 1 to twice `document` tokens if that is given."""
     draw = random.Random(0)
-    starts = 1 / document if document else 0
-    return bytes(EOT if draw.random() < starts else draw.randint(97, 122) for _ in range(tokens + 1))
+    text = bytearray(draw.choices(range(97, 123), k=tokens + 1))
+    start = 0
+    while document and (start := start + draw.randint(1, 2 * document)) < tokens:
+        text[start] = EOT
+    return bytes(text)
 
 
 def train(trainer: str, flags: str, text: bytes, ranks: int = 1) -> Run:

@@ -37,7 +37,7 @@ typedef enum { TRACK_COMPUTE, TRACK_TRANSFERS, TRACKS } Track;
 void device_stamp(double* host, Track track);
 
 int64_t device_bytes_available(void);  // to this rank
-int64_t device_bytes_peak(void);       // the most it has held, the back end's workspace included
+int64_t device_bytes_peak(void);       // the most it has held, a GPU's workspace included
 void* device_alloc(int64_t bytes);     // 256-byte aligned, not cleared
 void device_free(void* memory);
 

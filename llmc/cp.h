@@ -52,7 +52,8 @@ void mask_earliest(int32_t* earliest, const Layout* layout, Mask mask, const int
 void layout_key_ranges(int32_t* first, int32_t* end, const Layout* layout, int query_member,
                        int key_member, const int32_t* earliest);
 
-// The work in that block: its TILE x TILE tiles that cannot be skipped, however few pairs they hold.
+// The work in that block: its TILE x TILE tiles that cannot be skipped, however few pairs they
+// hold.
 enum { TILE = 128 };
 int64_t layout_tiles(const Layout* layout, int query_member, int key_member,
                      const int32_t* earliest);
@@ -81,7 +82,7 @@ typedef struct {
 
     AttentionShape shape;       // of `held` against one block
     int64_t q_count, kv_count;  // elements of held.q and held.kv
-    int32_t* bounds;  // (ring, 2, shape.tokens): the arrays of...
+    int32_t* bounds;            // (ring, 2, shape.tokens): the arrays of...
     KeyRanges* ranges;  // (ring), on the host: this rank's queries against each member's keys
 
     // Shaped like `held`. Partial results add up in fp32, or the error would grow with the ring.

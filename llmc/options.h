@@ -37,9 +37,9 @@ typedef struct {
     const char *dump_grads, *trace, *reference;
     int64_t help, version;
 
-    bool is_test;    // these are test_gpt_cp's flags
+    bool is_test;     // these are test_gpt_cp's flags
     bool given[128];  // the table's flag i was on the command line
-    Metadata texts;  // owns the strings above
+    Metadata texts;   // owns the strings above
 } Options;
 
 // Starts from the defaults. Handles --help and --version, which do not return.

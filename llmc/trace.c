@@ -96,8 +96,8 @@ static void write_span(const Span* span, int rank) {
         fprintf(trace.file,
                 ",\n{\"ph\":\"X\",\"pid\":%d,\"tid\":%d,\"name\":\"%s\",\"ts\":%" PRId64
                 ",\"dur\":%" PRId64 ",\"args\":{%s}}",
-                rank + 1, rank * TRACKS + (int)span->track + 1, span->name, begin,
-                max64(length, 0), span->details);
+                rank + 1, rank * TRACKS + (int)span->track + 1, span->name, begin, max64(length, 0),
+                span->details);
     }
 }
 

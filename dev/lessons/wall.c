@@ -25,7 +25,7 @@ static void place(Head* h, Arena* arena) {
     h->v = TAKE(arena, floatX, h->s * D);  // right behind K, as attention_forward takes them
     h->out = TAKE(arena, floatX, h->s * D);
     h->scores = TAKE(arena, floatX, h->naive ? h->s * h->s : 0);
-    h->flash_out = TAKE(arena, float, h->naive ? 0 : h->s * D);
+    h->flash_out = TAKE(arena, float, h->naive ? 0 : h->s* D);
     h->stats = TAKE(arena, float, h->s * 2);
     h->lse = TAKE(arena, float, h->s);
     h->zeros = TAKE(arena, int32_t, h->s);

@@ -68,7 +68,11 @@ def test_gradients(tmp, precision, options, flags, ranks):
 
 FAULTS = {
     "the ring's wait": ("llmc/cp/ring.c", "        comm_wait();\n        kv = next;", "kv = next;"),
-    "the transfer's wait": ("llmc/cuda/comm.c", "WaitEvent(gpu.transfers,", "WaitEvent(gpu.stream,"),
+    "the transfer's wait": (
+        "llmc/cuda/comm.c",
+        "WaitEvent(gpu.transfers,",
+        "WaitEvent(gpu.stream,",
+    ),
     "the computation's wait": (
         "llmc/cuda/comm.c",
         "(gpu.stream, nccl.done",

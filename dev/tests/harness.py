@@ -87,13 +87,12 @@ class Result:
 
 
 def run(*words, cwd=ROOT, timeout=300, env=None):
-    """Strings are split as a shell would, and paths and numbers are one word each.
+    """Strings are split as a shell would, lists are words, and paths and numbers one word each.
 
     Tests run side by side, so a program gets one thread unless `env` unsets that with None.
     """
-    command = [
-        w for word in words for w in (shlex.split(word) if type(word) is str else [str(word)])
-    ]
+    lists = (shlex.split(w) if type(w) is str else w if type(w) is list else [w] for w in words)
+    command = [str(word) for words in lists for word in words]
     inherited = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MAKELEVEL")}
     merged = inherited | QUICK | (env or {})
     process = subprocess.run(

@@ -1,6 +1,7 @@
 """A quick check of the CUDA back end on dev/gpusim. gpusim_cuda.py has the rest."""
 
 from harness import SMALL, Skip, build_cuda, cases, need_cuda, run, simulate, source_text
+from test_training import TRACED, check_trace
 
 
 def check(options, *flags, precision="bf16", **run_options):
@@ -25,6 +26,12 @@ def test_gradients(tmp, scheme):
 def test_ranks_share_a_gpu(tmp):
     out = check("--gpus 1", SMALL, "-t 300 --cp 3 -z 1 -x 2", ranks=3).passes().out
     assert "note: there are more ranks than GPUs" in out
+
+
+def test_trace(tmp):
+    flags = "-i", source_text(tmp), SMALL, TRACED, tmp / "trace"
+    train("--seed 1", *flags, ranks=2).succeeds()
+    check_trace(tmp / "trace")
 
 
 def test_no_driver(tmp):

@@ -103,6 +103,33 @@ def test_cp_bytes_follow_the_formula(tmp, scheme, expected):
     assert read_log(tmp, "cp_bytes") == [expected] * 2
 
 
+TRACED = "-t 512 --layers 1 -x 2 --cp 2 --cp-layout contiguous --trace"
+
+
+def check_trace(path):
+    spans = [event for event in json.loads(path.read_text()) if event["ph"] == "X"]
+    pairs = [s["args"]["pairs"] // 2 for s in spans if s["name"] == "attention forward"]
+    assert pairs == [256 * 257 // 2, 0, 256 * 257 // 2, 256 * 256] * 2
+    for track in range(1, 5):
+        mine, ends = [span for span in spans if span["tid"] == track], [math.inf]
+        names = {"ring shift", "all-reduce"} if track % 2 == 0 else {"forward", "loss", "backward"}
+        assert names <= {span["name"] for span in mine}
+        assert [span["ts"] for span in mine] == sorted(span["ts"] for span in mine)
+        for span in mine:  # they nest, as Perfetto requires
+            ends = [end for end in ends if end > span["ts"]] + [span["ts"] + span["dur"]]
+            assert span["ts"] >= 0 and ends[-1] <= ends[-2], span
+    assert any(span["name"] == "wait" for span in spans)
+    return spans
+
+
+def test_trace(tmp):
+    flags = "-i", source_text(tmp), SMALL, "-o", tmp, TRACED
+    train(*flags, tmp / "no/trace", ranks=2).refuses("cannot write", "no/trace")
+    train(*flags, tmp / "trace", ranks=2).succeeds()
+    shifts = [s for s in check_trace(tmp / "trace") if s["name"] == "ring shift" and s["pid"] == 1]
+    assert sum(span["args"]["bytes"] for span in shifts) == sum(read_log(tmp, "cp_bytes"))
+
+
 @cases(
     ("cosine", lambda s: 0.5 * (1 + math.cos(math.pi * (s - 2) / 18))),
     ("linear", lambda s: 1 - (s - 2) / 18),

@@ -59,7 +59,8 @@ void cp_load_batch(ContextParallel* cp, int32_t* inputs, int32_t* targets,
         int32_t* first = cp->bounds + 2 * n * owner;
         layout_key_ranges(host, host + n, layout, cp->ring->rank, owner, earliest);
         device_upload(first, host, 2 * n * bytes);
-        cp->ranges[owner] = (KeyRanges){first, first + n, 0, layout_tiles(layout, cp->ring->rank, owner, earliest)};
+        cp->ranges[owner] =
+            (KeyRanges){first, first + n, 0, layout_tiles(layout, cp->ring->rank, owner, earliest)};
         for (int64_t i = 0; i < n; i++) {
             cp->ranges[owner].pairs += host[n + i] - host[i];
         }

@@ -35,8 +35,7 @@ void megatron_forward(ContextParallel* cp, const CpLayer* layer) {
     for (int owner = 0; owner < cp->ring->size; owner++) {
         if (owner != me) {
             const floatX* kv = cp->gathered.kv + owner * cp->kv_count;
-            attention_forward(cp->block_out, cp->block_lse, q, kv, cp->ranges[owner],
-                              &cp->shape);
+            attention_forward(cp->block_out, cp->block_lse, q, kv, cp->ranges[owner], &cp->shape);
             attention_merge(cp->out, layer->lse, cp->block_out, cp->block_lse, &cp->shape);
         }
     }

@@ -22,6 +22,14 @@ static struct {
     void (*on_progress)(double flops);
 } cpu;
 
+static void* aligned_bytes(int64_t bytes) {
+    void* memory = aligned_alloc(ALIGNMENT, round_up(bytes, ALIGNMENT));
+    if (!memory) {
+        fail("out of memory: could not allocate %" PRId64 " MiB; lower -b or -t", bytes >> 20);
+    }
+    return memory;
+}
+
 void backend_start(const BackendOptions* options) {
     const int threads = threads_start(options->threads);
 #ifdef __SSE__
@@ -31,7 +39,7 @@ void backend_start(const BackendOptions* options) {
 #endif
     watchdog_start(options->comm_timeout, NULL);  // by default none: a step can take hours here
     cpu.on_progress = options->on_progress;
-    cpu.scratch = device_alloc((int64_t)threads * THREAD_SCRATCH_BYTES);
+    cpu.scratch = aligned_bytes((int64_t)threads * THREAD_SCRATCH_BYTES);
     snprintf(cpu.description, sizeof cpu.description, "CPU, %s, %d thread%s a rank, %s, %s",
              PRECISION_NAME, threads, threads == 1 ? "" : "s", attention_describe(),
              onednn_start());
@@ -40,7 +48,7 @@ void backend_start(const BackendOptions* options) {
 void backend_finish(void) {
     watchdog_stop();
     onednn_finish();
-    device_free(cpu.scratch);
+    free(cpu.scratch);
 }
 
 const char* backend_describe(void) {
@@ -89,10 +97,7 @@ int64_t device_bytes_peak(void) {
 
 // An allocation keeps its size in the ALIGNMENT bytes before it.
 void* device_alloc(int64_t bytes) {
-    int64_t* header = aligned_alloc(ALIGNMENT, ALIGNMENT + round_up(bytes, ALIGNMENT));
-    if (!header) {
-        fail("out of memory: could not allocate %" PRId64 " MiB; lower -b or -t", bytes >> 20);
-    }
+    int64_t* header = aligned_bytes(ALIGNMENT + bytes);
     *header = bytes;
     cpu.bytes += bytes;
     cpu.peak = max64(cpu.peak, cpu.bytes);

@@ -16,10 +16,10 @@ extern "C" {
 
 typedef struct {
     int device;
-    cudaStream_t stream;  // for every operation of backend.h
+    cudaStream_t stream;     // for every operation of backend.h
     cudaStream_t transfers;  // for every NCCL call, or NULL where there are none
-    void* workspace;  // each operation's own while it runs, since they run in order
-    bool shared;      // some GPU of the job serves several ranks, which NCCL does not allow
+    void* workspace;         // each operation's own while it runs, since they run in order
+    bool shared;             // some GPU of the job serves several ranks, which NCCL does not allow
     bool atomic_dq;
 } Gpu;
 

@@ -1,0 +1,78 @@
+"""The README and docs/ say what is so: their commands run, and their links and names exist."""
+
+import re
+import shutil
+
+from harness import ANY_MPIRUN, ROOT, build, cases, run, train
+
+PAGES = ["README.md", "data/README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+
+
+def commands(page, marks):
+    """The page's shell blocks whose comment starts with one of the marks; "" is no comment."""
+    blocks = re.findall(r"(?:<!-- (\w+).*-->\n)?```sh\n((?s:.*?))```", (ROOT / page).read_text())
+    return [block for mark, block in blocks if mark in marks]
+
+
+def fresh_clone(tmp):
+    ignored = shutil.ignore_patterns("build", "runs", ".venv", ".git", "*_gpt_cp", "__pycache__")
+    return shutil.copytree(ROOT, tmp / "gpt_cp", ignore=ignored)
+
+
+def run_blocks(clone, blocks, timeout=600):
+    for block in blocks:
+        script = ["bash", "-e", "-c", f"PATH=$PWD/.venv/bin:$PATH\n{block}"]
+        result = run(script, cwd=clone, env=ANY_MPIRUN | {"DEVICE": "cpu"}, timeout=timeout)
+        assert "error:" not in result.succeeds().err, result  # also from inside a pipe
+    return f"{len(blocks)} blocks"
+
+
+def test_commands(tmp):
+    clone = fresh_clone(tmp)
+    run("scripts/setup.sh python scripts/venv.sh matplotlib").succeeds()
+    (clone / ".venv").symlink_to(ROOT / ".venv")
+    return run_blocks(clone, [block for page in PAGES for block in commands(page, [""])])
+
+
+def anchors(text):
+    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@cases(*PAGES)
+def test_links_and_names(tmp, page):
+    text, folder = (ROOT / page).read_text(), (ROOT / page).parent
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        path = folder / target if target else ROOT / page
+        assert path.exists() and (not anchor or anchor in anchors(path.read_text())), target
+    for names, target in re.findall(
+        r"((?:`\w+`\s+(?:and\s+)?)+)in\s+\[[^]]*\]\(([^)]*\.cu?)\)", text
+    ):
+        for name in re.findall(r"`(\w+)`", names):
+            assert re.search(rf"^\w.* \**{name}\(", (folder / target).read_text(), re.M), name
+    for path in re.findall(r"`((?:llmc|dev|scripts|docs)/[\w./]+)", text):
+        assert (ROOT / path).exists(), path
+    makefile = (ROOT / "Makefile").read_text()
+    for target in re.findall(r"(?:`|^)make ([a-z][a-z-]+)\b", text, re.MULTILINE):
+        assert re.search(rf"^(\S+ )*{target}( \S+)*:", makefile, re.MULTILINE), target
+    assert page == "README.md" or f"({page})" in (ROOT / "README.md").read_text()
+
+
+def test_flags_page_is_the_help(tmp):
+    page = (ROOT / "docs/flags.md").read_text()
+    assert f"```\n{train('--help').succeeds().out}```" in page, "run `make flags`"
+
+
+def test_the_guide_has_todays_comparison(tmp):
+    script = "python3 dev/lessons/compare.py", build("bf16") / "train_gpt_cp"
+    out = run(*script, env={"PYTHONPATH": "dev"}).succeeds().out
+    table = out[out.index("\n|") : out.rindex("|\n")]
+    assert table in (ROOT / "docs/guide.md").read_text(), table
+    assert float(re.search(r"at most (\S+)", out)[1]) < 1e-4
+
+
+@cases(("step < ranks; step++", "step < ranks - 1; step++"), ("p->sum * shrink", "p->sum"))
+def test_the_ring_lesson_can_fail(tmp, old, new):
+    (tmp / "ring.c").write_text((ROOT / "dev/lessons/ring.c").read_text().replace(old, new))
+    run("mpicc -O2 ring.c -o ring -lm", cwd=tmp).succeeds()
+    assert "\nFAIL: " in run("scripts/mpirun.sh 3", tmp / "ring").out
