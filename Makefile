@@ -1,7 +1,7 @@
 # make [DEVICE=cpu|cuda] [PRECISION=bf16|fp32]   build train_gpt_cp and test_gpt_cp
 # make demo [DATA=file]                          train up to 128K context under mpirun
 # make lessons, make compare                     the guide's programs
-# make test                                      the tests; also test-gpusim and test-long
+# make test                                      the tests; also test-gpusim, test-tools and test-long
 # make lint, make format, make bench, make pictures, make python, make clean
 #
 # Plain `make` installs nothing. docs/building.md lists the variables.
@@ -46,7 +46,7 @@ PROGRAMS := train_gpt_cp test_gpt_cp
 DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c dev/pictures/*.c) \
     dev/lessons/wall.c)
 
-.PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim bench lint format clean \
+.PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim test-tools bench lint format clean \
     lessons compare pictures python flags
 .SECONDARY:
 
@@ -90,8 +90,11 @@ demo:
 test:
 	@scripts/setup.sh test $(PYTHON) dev/tests/run.py test $(ONLY)
 
-test-long test-gpusim: test-%:
-	@scripts/setup.sh test $(PYTHON) dev/tests/run.py $* $(ONLY)
+test-gpusim:
+	@scripts/setup.sh test $(PYTHON) dev/tests/run.py gpusim $(ONLY)
+
+test-tools test-long: test-%: python
+	@scripts/setup.sh python .venv/bin/python dev/tests/run.py $* $(ONLY)
 
 python:
 	@scripts/setup.sh python scripts/venv.sh

@@ -1,6 +1,7 @@
 // The gradient check: runs the trainer's own step in any layout, and compares it with a reference.
 //
-// The reference is the float64 GPT in dev/float64/, or the gradients that another run dumped.
+// The reference is the float64 GPT in dev/float64/, or what another run dumped: the trainer's,
+// or PyTorch's by dev/reference.py.
 // The measure is each tensor's relative L2 error, |ours - reference| / |reference|.
 // docs/checking-gradients.md says why the rules below are what they are.
 #define TESTING
@@ -74,10 +75,17 @@ static Gpt64Config reference_config(const Options* o) {
     c.positions = o->max_positions;
     c.norm_eps = o->norm_eps;
     c.rope_theta = o->rope_theta;
+    c.rope_factor = o->rope_factor;
+    c.rope_length = o->rope_length;
     c.window = o->window;
     c.eot = o->doc_mask ? o->eot : -1;
     c.bf16_weights = X_IS_BF16;
     return c;
+}
+
+// What this rank has of a whole tensor.
+static int64_t size_here(const Tensor* t) {
+    return job_rank() == 0 ? t->shape.rows * t->shape.cols : 0;
 }
 
 static Gpt64Tensor* twin_of(const Check* c, const Tensor* t) {
@@ -86,8 +94,20 @@ static Gpt64Tensor* twin_of(const Check* c, const Tensor* t) {
     return twin;
 }
 
-// Gives the float64 model our starting weights, and returns them as one vector.
-static float* start_float64(Check* c) {
+// Our weights as one vector, on rank 0.
+static float* gather_weights(const Params* params) {
+    float* all = (float*)host_alloc(job_rank() ? 0 : params_total(params) * (int64_t)sizeof(float));
+    float* at = all;
+    for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
+        float* whole = params_gather(params, t, FIELD_MASTER);
+        memcpy(at, whole, size_here(t) * sizeof(float));
+        at += size_here(t);
+        free(whole);
+    }
+    return all;
+}
+
+static void start_float64(Check* c, const float* start) {
     const Options* o = &c->trainer.options;
     const Params* params = &c->trainer.gpt.params;
     const Gpt64Config config = reference_config(o);
@@ -97,22 +117,16 @@ static float* start_float64(Check* c) {
         text_duration(flops / 5e9).text,
         flops > 3e12 ? "; --reference FILE or --window is much faster" : "");
 
-    float* start = NULL;
     if (job_rank() == 0) {
         c->reference = gpt64_create(config);
         assert(c->reference.count == params->count);
-        start = (float*)host_alloc(params_total(params) * (int64_t)sizeof(float));
     }
-    int64_t at = 0;
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
-        float* whole = params_gather(params, t, FIELD_MASTER);
-        double* master = start ? twin_of(c, t)->master : NULL;
-        for (int64_t i = 0; master && i < t->shape.rows * t->shape.cols; i++) {
-            master[i] = start[at++] = whole[i];
+        double* master = size_here(t) ? twin_of(c, t)->master : NULL;
+        for (int64_t i = 0; master && i < size_here(t); i++) {
+            master[i] = *start++;
         }
-        free(whole);
     }
-    return start;
 }
 
 // Returns the loss of the step that the trainer is at, and leaves its gradients.
@@ -140,22 +154,61 @@ static const char* reference_says(const Check* c, const char* key) {
     return value;
 }
 
-// A file from another model, mask, weights or batch would only give a misleading mismatch.
-static void accept_reference_file(const Check* c) {
-    static const char* const settings[] = {
-        "arch",    "layers",     "channels", "heads",         "kv-heads",        "hidden",
-        "vocab",   "untied",     "norm-eps", "window",        "doc-mask",        "eot",
-        "seq-len", "rope-theta", "init",     "max-positions", "tokens-per-step",
-    };
-    const Options* o = &c->trainer.options;
-    for (int i = 0; i < COUNT(settings); i++) {
+// "loss" is the first step's. dev/reference.py adds "loss.2", "norm.2" and so on.
+static double reference_number(const Check* c, const char* what) {
+    char key[32];
+    snprintf(key, sizeof key, c->trainer.step ? "%s.%d" : "%s", what, (int)c->trainer.step + 1);
+    return strtod(reference_says(c, key), NULL);
+}
+
+// The reference's gradient of a tensor, or its weights after the last step. The caller frees it.
+static double* reference_tensor(const Check* c, const Tensor* t, Field field) {
+    double* values = (double*)host_alloc(size_here(t) * (int64_t)sizeof(double));
+    if (c->reference.count) {
+        const Gpt64Tensor* twin = twin_of(c, t);
+        memcpy(values, field == FIELD_GRAD ? twin->grad : twin->master,
+               size_here(t) * sizeof(double));
+    } else if (size_here(t)) {
+        TensorShape shape = t->shape;
+        snprintf(shape.name, sizeof shape.name, "%s%.55s", field == FIELD_GRAD ? "" : "updated.",
+                 t->shape.name);
+        float* stored = (float*)host_alloc(size_here(t) * (int64_t)sizeof(float));
+        safetensors_read(&c->file, stored, &shape);
+        for (int64_t i = 0; i < size_here(t); i++) {
+            values[i] = stored[i];
+        }
+        free(stored);
+    }
+    return values;
+}
+
+static void require_same(const Check* c, const char* const* settings, int count) {
+    for (int i = 0; i < count; i++) {
         const char* theirs = reference_says(c, settings[i]);
-        const ShortText ours = options_text(o, settings[i]);
+        const ShortText ours = options_text(&c->trainer.options, settings[i]);
         if (strcmp(ours.text, theirs) != 0) {
             fail("%s is from a run with --%s=%s, and this one has %s; give both the same flags",
                  c->file.path, settings[i], theirs, ours.text);
         }
     }
+}
+
+// A file from another model, mask, weights or batch would only give a misleading mismatch.
+static void accept_reference_file(const Check* c) {
+    static const char* const settings[] = {
+        "arch",          "layers",          "channels",
+        "heads",         "kv-heads",        "hidden",
+        "vocab",         "untied",          "norm-eps",
+        "window",        "doc-mask",        "eot",
+        "seq-len",       "rope-theta",      "init",
+        "max-positions", "tokens-per-step", "rope-scaling",
+        "rope-factor",   "rope-length",
+    };
+    static const char* const optimizer[] = {"steps",         "lr",       "warmup",
+                                            "final-lr-frac", "schedule", "weight-decay",
+                                            "beta1",         "beta2",    "clip"};
+    require_same(c, settings, COUNT(settings));
+    require_same(c, optimizer, c->trainer.options.steps > 1 ? COUNT(optimizer) : 0);
     const uint64_t weights = params_hash(&c->trainer.gpt.params);
     if (job_rank() == 0 && weights != checkpoint_number(&c->file, "weights_hash")) {
         fail("%s is from other weights; give both runs the same -e and --seed (it had %s)",
@@ -206,19 +259,14 @@ static double compare_gradients(Check* c) {
         (Difference*)host_alloc((params->count + 1) * (int64_t)sizeof(Difference));
     Difference all = {"", 0, 0, 0};
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
-        const int64_t size = job_rank() == 0 ? t->shape.rows * t->shape.cols : 0;
         float* ours = params_gather(params, t, FIELD_GRAD);
-        float* stored = (float*)host_alloc(size * (int64_t)sizeof(float));
-        const double* exact = c->reference.count ? twin_of(c, t)->grad : NULL;
-        if (size && !exact) {
-            safetensors_read(&c->file, stored, &t->shape);
-        }
+        double* theirs = reference_tensor(c, t, FIELD_GRAD);
         Difference* entry = entry_for(entries, t->shape.name);
-        for (int64_t i = 0; i < size; i++) {
-            add_difference(entry, ours[i], exact ? exact[i] : stored[i]);
-            add_difference(&all, ours[i], exact ? exact[i] : stored[i]);
+        for (int64_t i = 0; i < size_here(t); i++) {
+            add_difference(entry, ours[i], theirs[i]);
+            add_difference(&all, ours[i], theirs[i]);
         }
-        free(stored);
+        free(theirs);
         free(ours);
     }
     for (const Difference* d = entries; d->name[0]; d++) {
@@ -238,10 +286,11 @@ static void compare_update(Check* c, const float* start) {
     Difference update = {"", 0, 0, 0};
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         float* ours = params_gather(params, t, FIELD_MASTER);
-        const double* theirs = start ? twin_of(c, t)->master : NULL;
-        for (int64_t i = 0; theirs && i < t->shape.rows * t->shape.cols; i++, start++) {
+        double* theirs = reference_tensor(c, t, FIELD_MASTER);
+        for (int64_t i = 0; i < size_here(t); i++, start++) {
             add_difference(&update, (double)ours[i] - *start, theirs[i] - *start);
         }
+        free(theirs);
         free(ours);
     }
     double error = sqrt(update.error_squares / fmax(update.reference_squares, 1e-300));
@@ -288,8 +337,8 @@ static void check_start(Check* c, char** argv) {
     Trainer* t = &c->trainer;
     Options* o = &t->options;
     options_parse(o, argv, true);
-    if (o->out || o->val || o->resume) {
-        fail("test_gpt_cp neither saves nor validates; leave out -o, -j and --resume");
+    if (o->out || o->val || o->resume || o->eval || settings_has_samples(o)) {
+        fail("test_gpt_cp only trains; leave out -o, -j, --resume, --eval, -s and prompts");
     }
     if (o->reference) {
         checkpoint_open(&c->file, o->reference, CONTENT_GRADIENTS);
@@ -297,11 +346,17 @@ static void check_start(Check* c, char** argv) {
     options_default(o, "init", o->reference ? reference_says(c, "init") : "sharp");
     options_default(o, "steps", "1");
     options_default(o, "comm-timeout", "0");  // float64 can keep the other ranks waiting for hours
-    if (o->steps < 1 || (o->reference && o->steps > 1)) {
-        fail("-x %" PRId64 " cannot be checked: use -x 1, or more against float64", o->steps);
+    if (o->steps < 1 ||
+        (o->reference && o->steps > 1 && !metadata_get(&c->file.metadata, "loss.2"))) {
+        fail("-x %" PRId64
+             " cannot be checked: use -x 1, or more against float64 or dev/reference.py",
+             o->steps);
     }
-    settings_resolve(o, &t->source, job_size());
-    trainer_start(t, o->train ? tokens_open(o->train, o->vocab) : made_up_tokens(o));
+    settings_resolve(o, &t->inputs, job_size());
+    if (!o->train) {
+        t->inputs.train = made_up_tokens(o);
+    }
+    trainer_start(t);
 
     bool file_is_bf16 = o->reference && strcmp(reference_says(c, "precision"), "bf16") == 0;
     c->tolerance = choose_tolerances(X_IS_BF16 || file_is_bf16, o->tokens_per_step);
@@ -317,11 +372,13 @@ static void check_step(Check* c) {
     if (first && o->dump_grads) {
         dump_gradients(t);
     }
-    const double loss = o->reference ? strtod(reference_says(c, "loss"), NULL) : run_float64(c);
+    const double loss = o->reference ? reference_number(c, "loss") : run_float64(c);
     if (first) {
         say("\n%-34s %9s %9s", "", "error", "tolerance");
     }
-    const double norm = first ? compare_gradients(c) : gpt64_grad_norm(&c->reference);
+    const double norm = first          ? compare_gradients(c)
+                        : o->reference ? reference_number(c, "norm")
+                                       : gpt64_grad_norm(&c->reference);
     compare_number(c, "loss", ours.loss / (double)o->tokens_per_step, loss, c->tolerance.loss);
     compare_number(c, "gradient norm", sqrt(ours.grad_squares), norm,
                    first ? c->tolerance.gradient : c->tolerance.later_norm);
@@ -340,11 +397,11 @@ int main(int argc, char** argv) {
 
     job_start();
     check_start(c, argv);
-    float* start = NULL;
+    float* start = gather_weights(&c->trainer.gpt.params);
     if (o->reference) {
         accept_reference_file(c);
     } else {
-        start = start_float64(c);
+        start_float64(c, start);
     }
     while (c->trainer.step < o->steps) {
         check_step(c);

@@ -25,7 +25,9 @@ extern "C" {
 #include "llmc/job.h"
 #include "llmc/optimizer.h"
 #include "llmc/report.h"
+#include "llmc/rope.h"
 #include "llmc/rundir.h"
+#include "llmc/sampler.h"
 #include "llmc/settings.h"
 #include "llmc/trace.h"
 #ifdef __cplusplus
@@ -56,12 +58,12 @@ typedef struct {
     float* stats;            // (S, 2)
 } NormActivations;
 
-// What a block's forward pass keeps for its backward pass.
+// What a block's backward pass needs from its forward pass.
 typedef struct {
     NormActivations attention_norm, mlp_norm;
     CpLayer qkv;
     floatX* attended;            // (N, Q)
-    floatX *gate, *up, *hidden;  // (N, F)
+    floatX *gate, *up, *hidden;  // (MLP tile, F)
 } BlockActivations;
 
 typedef struct {
@@ -74,12 +76,12 @@ typedef struct {
     floatX* branch;                // (N, C): a sublayer's output, before it joins the residual
     floatX *gathered, *dgathered;  // (N, C): under SP, a norm's output and dresidual, all tokens
     floatX* logits;                // (chunk, this rank's vocabulary)
-    float *logit_stats, *losses;   // (TP, chunk, 2) and (chunk)
+    float *logit_stats, *losses;   // (TP, chunk, 2) and (N)
     floatX* dresidual;             // (S, C)
     floatX* dnormed;               // (N, C)
     floatX* dattended;             // (N, Q)
     Qkv dqkv;
-    floatX *dgate, *dhidden;  // (N, F)
+    floatX *dgate, *dhidden;  // (MLP tile, F)
 } Activations;
 
 // Sums over a step.
@@ -96,8 +98,11 @@ typedef struct {
     ContextParallel cp;
     Totals* totals;  // on the device
     char* memory;
+    int64_t lasting_bytes;  // of that memory, before the space that the two passes share
     ModelSize size;
-    int64_t N, C, chunk;
+    int32_t *inputs, *targets;  // on the host: the whole micro-batch
+    int64_t N, C;
+    int64_t chunk, mlp_tile;  // the tokens that the loss and the MLP take at a time
     NormShape norm;
 } GPT;
 
@@ -143,7 +148,7 @@ static void gpt_declare(GPT* gpt) {
     Params* params = &gpt->params;
     Weights* w = &gpt->weights;
 
-    *params = params_make(gpt->mesh, o->zero, (int)(16 * o->layers + 5));
+    *params = params_make(gpt->mesh, o, (int)(16 * o->layers + 5));
     w->tokens = params_add(params, "tokens.", "weight", o->vocab, C, SPLIT_ROWS, init.matrix);
     if (o->arch == ARCH_GPT2) {
         w->positions = params_add(params, "positions.", "weight", o->max_positions, C, SPLIT_ROWS,
@@ -172,122 +177,145 @@ static void gpt_declare(GPT* gpt) {
     }
 }
 
-static NormActivations place_norm(const NormShape* shape, Arena* arena) {
-    NormActivations norm;
-    norm.residual = TAKE(arena, floatX, shape->tokens * shape->channels);
-    norm.out = TAKE(arena, floatX, shape->tokens * shape->channels);
-    norm.stats = TAKE(arena, float, shape->tokens * 2);
-    return norm;
+static void place_residual(const GPT* gpt, NormActivations* norm, Arena* arena) {
+    norm->residual = TAKE(arena, floatX, gpt->norm.tokens * gpt->C);
+    norm->stats = TAKE(arena, float, gpt->norm.tokens * 2);
 }
 
-// Lays out all the memory of a run. Given an arena without a base, it only measures.
-static void gpt_place(GPT* gpt, Arena* arena) {
+// What a block does not keep, it shares with the first, and the backward pass computes it again.
+// Attention's output is always kept, so the O(T^2) work is never repeated.
+static void place_block(GPT* gpt, int64_t l, Arena* arena) {
     const Options* o = gpt->options;
+    const BlockWeights* w = &gpt->weights.blocks[l];
+    const int64_t mlp = gpt->mlp_tile * w->up.weight->rows;
+    const int64_t dropped = l == 0 ? 0 : o->eval ? 3 : o->recompute;
+    BlockActivations* b = &gpt->acts.blocks[l];
+    *b = gpt->acts.blocks[0];
+    if (dropped < 3) {
+        place_residual(gpt, &b->attention_norm, arena);
+        cp_place_lse(&gpt->cp, &b->qkv, arena);
+        b->attended = TAKE(arena, floatX, gpt->N * w->q.weight->rows);
+    }
+    if (dropped < 2) {  // what takes a matrix product to make
+        cp_place_qkv(&gpt->cp, &b->qkv, arena);
+        place_residual(gpt, &b->mlp_norm, arena);
+        b->gate = TAKE(arena, floatX, w->gate.weight ? mlp : 0);
+        b->up = TAKE(arena, floatX, mlp);
+    }
+    if (dropped < 1) {  // what is made element by element
+        b->hidden = TAKE(arena, floatX, mlp);
+    }
+    b->attention_norm.out = b->mlp_norm.out = gpt->acts.final_norm.out;
+    if (!o->recompute && !o->eval) {
+        b->attention_norm.out = TAKE(arena, floatX, gpt->norm.tokens * gpt->C);
+        b->mlp_norm.out = TAKE(arena, floatX, gpt->norm.tokens * gpt->C);
+    }
+}
+
+// Lays out all the memory of a run, for micro-batches of this shape. Before there is any memory,
+// it only measures. Returns the arenas, for their sizes.
+static Arenas gpt_place(GPT* gpt, int64_t rows, int64_t length) {
+    const Options* o = gpt->options;
+    const int sp = o->sp ? gpt->mesh->tp.size : 1;
+    const int ulysses = gpt->mesh->ulysses.size;
+    gpt->cp.layout =
+        layout_make((LayoutKind)o->cp_layout, gpt->mesh->ring.size, ulysses * sp, rows, length);
+    gpt->N = gpt->cp.layout.tokens / ulysses;
+    gpt->norm.tokens = gpt->N / sp;
+    gpt->chunk = min64(gpt->N, o->loss_chunk);
+    gpt->mlp_tile =
+        min64(gpt->N, o->recompute == 2 || o->eval ? min64(4 * gpt->chunk, 4096) : gpt->N);
+
     const BlockWeights* block = gpt->weights.blocks;
     const int64_t N = gpt->N;
     const int64_t C = gpt->C;
     const int64_t Q = block->q.weight->rows;
-    const int64_t KV = block->k.weight->rows;
     const int64_t F = block->up.weight->rows;
-    const int64_t gate_width = block->gate.weight ? F : 0;
-    const int head_size = (int)(C / o->heads);
+    const int64_t head_size = C / o->heads;
+    char* shared = gpt->memory ? gpt->memory + gpt->lasting_bytes : NULL;
+    Arenas memory = {{gpt->memory, 0}, {shared, 0}, {o->eval ? NULL : shared, 0}};
+    Arena* lasting = &memory.lasting;
+    Arena* backward = &memory.backward;
     Activations* a = &gpt->acts;
 
-    params_place(&gpt->params, arena);
-    gpt->size.parameter_bytes = arena->used;
+    params_place(&gpt->params, lasting);
+    gpt->size.parameter_bytes = lasting->used;
 
-    gpt->totals = TAKE(arena, Totals, 1);
-    a->inputs = TAKE(arena, int32_t, N);
-    a->targets = TAKE(arena, int32_t, N);
-    a->positions = TAKE(arena, int32_t, gpt->weights.positions ? N : 0);
-    a->angles = TAKE(arena, float, gpt->weights.positions ? 0 : N* head_size);
-    cp_place(&gpt->cp, arena, head_size);
-    for (BlockActivations* b = a->blocks; b < a->blocks + o->layers; b++) {
-        b->attention_norm = place_norm(&gpt->norm, arena);
-        b->qkv = cp_place_layer(&gpt->cp, arena);
-        b->attended = TAKE(arena, floatX, N * Q);
-        b->mlp_norm = place_norm(&gpt->norm, arena);
-        b->gate = TAKE(arena, floatX, N * gate_width);
-        b->up = TAKE(arena, floatX, N * F);
-        b->hidden = TAKE(arena, floatX, N * F);
+    gpt->totals = TAKE(lasting, Totals, 1);
+    a->inputs = TAKE(lasting, int32_t, N);
+    a->targets = TAKE(lasting, int32_t, N);
+    a->positions = TAKE(lasting, int32_t, gpt->weights.positions ? N : 0);
+    a->angles = TAKE(lasting, float, gpt->weights.positions ? 0 : (N * head_size));
+    cp_place(&gpt->cp, &memory, (int)head_size);
+    place_residual(gpt, &a->final_norm, lasting);
+    a->final_norm.out = TAKE(lasting, floatX, gpt->norm.tokens * C);
+    for (int64_t l = 0; l < o->layers; l++) {
+        place_block(gpt, l, lasting);
     }
-    a->final_norm = place_norm(&gpt->norm, arena);
+    a->branch = TAKE(lasting, floatX, N * C);
+    a->gathered = TAKE(lasting, floatX, o->sp ? N * C : 0);
+    a->logits = TAKE(lasting, floatX, gpt->chunk * gpt->weights.head.weight->rows);
+    a->logit_stats = TAKE(lasting, float, o->tp * gpt->chunk * 2);
+    a->losses = TAKE(lasting, float, N);
 
-    a->branch = TAKE(arena, floatX, N * C);
-    a->gathered = TAKE(arena, floatX, o->sp ? N * C : 0);
-    a->dgathered = TAKE(arena, floatX, o->sp ? N * C : 0);
-    a->logits = TAKE(arena, floatX, gpt->chunk * gpt->weights.head.weight->rows);
-    a->logit_stats = TAKE(arena, float, o->tp * gpt->chunk * 2);
-    a->losses = TAKE(arena, float, gpt->chunk);
-    a->dresidual = TAKE(arena, floatX, gpt->norm.tokens * C);
-    a->dnormed = TAKE(arena, floatX, N * C);
-    a->dattended = TAKE(arena, floatX, N * Q);
-    a->dqkv.q = TAKE(arena, floatX, N * Q);
-    a->dqkv.kv = TAKE(arena, floatX, 2 * N * KV);
-    a->dgate = TAKE(arena, floatX, N * gate_width);
-    a->dhidden = TAKE(arena, floatX, N * F);
-    gpt->size.activation_bytes = arena->used - gpt->size.parameter_bytes;
-}
-
-// A rank holds the same positions in every micro-batch. They are positions in the whole row, not
-// in the rank's share of it. Angles are worked out in double: fp32 is off by 0.06 at position 1M.
-static void gpt_set_positions(GPT* gpt) {
-    const Layout* layout = &gpt->cp.layout;
-    const int64_t half = gpt->cp.shape.head_size / 2;
-    int32_t* positions = (int32_t*)host_alloc(gpt->N * (int64_t)sizeof(int32_t));
-    for (int64_t i = 0; i < gpt->N; i++) {
-        int64_t position = cp_token(&gpt->cp, i) % layout->padded_length;
-        positions[i] = (int32_t)(position < layout->length ? position : 0);
-    }
-    if (gpt->weights.positions) {
-        device_upload(gpt->acts.positions, positions, gpt->N * (int64_t)sizeof(int32_t));
-    } else {
-        const int64_t bytes = gpt->N * 2 * half * (int64_t)sizeof(float);
-        float* angles = (float*)host_alloc(bytes);
-        double frequencies[MAX_HEAD_SIZE / 2];
-        for (int64_t d = 0; d < half; d++) {
-            frequencies[d] = pow(gpt->options->rope_theta, -(double)d / (double)half);
-        }
-        for (int64_t i = 0; i < gpt->N; i++) {
-            for (int64_t d = 0; d < half; d++) {
-                angles[2 * half * i + d] = (float)cos(positions[i] * frequencies[d]);
-                angles[2 * half * i + half + d] = (float)sin(positions[i] * frequencies[d]);
-            }
-        }
-        device_upload(gpt->acts.angles, angles, bytes);
-        free(angles);
-    }
-    free(positions);
+    a->dgathered = TAKE(backward, floatX, o->sp ? N * C : 0);
+    a->dresidual = TAKE(backward, floatX, gpt->norm.tokens * C);
+    a->dnormed = TAKE(backward, floatX, N * C);
+    a->dattended = TAKE(backward, floatX, N * Q);
+    a->dqkv.q = TAKE(backward, floatX, N * Q);
+    a->dqkv.kv = TAKE(backward, floatX, 2 * N * block->k.weight->rows);
+    a->dgate = TAKE(backward, floatX, block->gate.weight ? gpt->mlp_tile * F : 0);
+    a->dhidden = TAKE(backward, floatX, gpt->mlp_tile * F);
+    return memory;
 }
 
 // Works out every shape and size, and allocates nothing on the device.
 static void gpt_plan(GPT* gpt, const Options* o, Mesh* mesh) {
+    const NormShape norm = {0, o->channels, o->arch != ARCH_LLAMA, (float)o->norm_eps};
     memset(gpt, 0, sizeof *gpt);
     gpt->options = o;
     gpt->mesh = mesh;
-
-    const int sp = o->sp ? mesh->tp.size : 1;
-    ContextParallel* cp = &gpt->cp;
-    cp->ring = &mesh->ring;
-    cp->ulysses = &mesh->ulysses;
-    cp->all_gather = o->cp_scheme == SCHEME_MEGATRON && o->cp_comm == TRANSPORT_ALL_GATHER &&
-                     mesh->ring.size > 1;
-    cp->layout = layout_make((LayoutKind)o->cp_layout, mesh->ring.size, mesh->ulysses.size * sp,
-                             o->batch, o->seq_len);
-    cp->heads = (int)(o->heads / o->tp);
-    cp->kv_heads = (int)(o->kv_heads / o->tp);
-
-    gpt->N = cp->layout.tokens / mesh->ulysses.size;
     gpt->C = o->channels;
-    gpt->chunk = min64(gpt->N, o->loss_chunk);
-    const NormShape norm = {gpt->N / sp, gpt->C, o->arch != ARCH_LLAMA, (float)o->norm_eps};
     gpt->norm = norm;
-
-    gpt_declare(gpt);
-    gpt->size.parameters = params_total(&gpt->params);
+    gpt->cp.ring = &mesh->ring;
+    gpt->cp.ulysses = &mesh->ulysses;
+    gpt->cp.all_gather = o->cp_scheme == SCHEME_MEGATRON && o->cp_comm == TRANSPORT_ALL_GATHER &&
+                         mesh->ring.size > 1;
+    gpt->cp.heads = (int)(o->heads / o->tp);
+    gpt->cp.kv_heads = (int)(o->kv_heads / o->tp);
     gpt->acts.blocks = (BlockActivations*)host_alloc(o->layers * (int64_t)sizeof(BlockActivations));
-    Arena measure = {NULL, 0};
-    gpt_place(gpt, &measure);
+    gpt_declare(gpt);
+
+    const Arenas memory = gpt_place(gpt, o->batch, o->seq_len);
+    gpt->lasting_bytes = memory.lasting.used;
+    gpt->size.parameters = params_total(&gpt->params);
+    gpt->size.activation_bytes = memory.lasting.used - gpt->size.parameter_bytes +
+                                 max64(memory.forward.used, o->eval ? 0 : memory.backward.used);
+}
+
+// Readies the model for micro-batches no larger than those that it was planned for. A rank holds
+// the same positions in each: positions in the whole row, not in the rank's share of it.
+static void gpt_shape(GPT* gpt, int64_t rows, int64_t length) {
+    gpt_place(gpt, rows, length);
+    const int64_t pitch = gpt->cp.layout.padded_length;
+    gpt->inputs = (int32_t*)host_resize(gpt->inputs, 2 * rows * pitch * (int64_t)sizeof(int32_t));
+    gpt->targets = gpt->inputs + rows * pitch;
+
+    int32_t* positions = (int32_t*)host_alloc(gpt->N * (int64_t)sizeof(int32_t));
+    for (int64_t i = 0; i < gpt->N; i++) {
+        const int64_t position = cp_token(&gpt->cp, i) % pitch;
+        positions[i] = (int32_t)(position < length ? position : 0);
+    }
+    if (gpt->weights.positions) {
+        device_upload(gpt->acts.positions, positions, gpt->N * (int64_t)sizeof(int32_t));
+    } else {
+        const int64_t bytes = gpt->N * gpt->cp.shape.head_size * (int64_t)sizeof(float);
+        float* angles = (float*)host_alloc(bytes);
+        rope_angles(angles, positions, gpt->N, gpt->options);
+        device_upload(gpt->acts.angles, angles, bytes);
+        free(angles);
+    }
+    free(positions);
 }
 
 static void gpt_allocate(GPT* gpt) {
@@ -300,17 +328,18 @@ static void gpt_allocate(GPT* gpt) {
     }
     gpt->memory = (char*)device_alloc(bytes);
     device_fill(gpt->memory, 0xff, bytes);  // NaN, so that reading what nothing wrote will show
-    Arena arena = {gpt->memory, 0};
-    gpt_place(gpt, &arena);
-    gpt_set_positions(gpt);
+    gpt_shape(gpt, gpt->options->batch, gpt->options->seq_len);
 }
 
 static void gpt_free(GPT* gpt) {
-    device_free(gpt->memory);
+    if (gpt->memory) {
+        device_free(gpt->memory);
+    }
     params_free(&gpt->params);
     free(gpt->weights.blocks);
     free(gpt->acts.blocks);
     free(gpt->cp.ranges);
+    free(gpt->inputs);
 }
 
 // =============================================================================================
@@ -332,19 +361,26 @@ static void linear_backward(floatX* dx, int mode, const floatX* dout, const floa
                     w->weight, n, w->rows, w->cols);
 }
 
-// A norm's output for all N tokens. SP keeps only its own, and so gathers again going backward.
-static const floatX* normed(GPT* gpt, const NormActivations* norm) {
-    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
+static void normalize(const GPT* gpt, const NormActivations* norm, Layer layer,
+                      const floatX* residual, const floatX* branch) {
+    residual_norm_forward(norm->out, norm->residual, norm->stats, residual, branch,
+                          layer.weight->weight, layer.bias ? layer.bias->weight : NULL, &gpt->norm);
 }
 
 // Adds the last sublayer's branch to the residual stream, and normalizes it for the next one.
 // All of TP's traffic between sublayers is here.
 static const floatX* add_and_norm_forward(GPT* gpt, const NormActivations* norm, Layer layer,
                                           const floatX* residual) {
-    const floatX* branch = tp_reduce(gpt->mesh, gpt->acts.branch, gpt->N * gpt->C);
-    residual_norm_forward(norm->out, norm->residual, norm->stats, residual, branch,
-                          layer.weight->weight, layer.bias ? layer.bias->weight : NULL, &gpt->norm);
-    return normed(gpt, norm);
+    normalize(gpt, norm, layer, residual, tp_reduce(gpt->mesh, gpt->acts.branch, gpt->N * gpt->C));
+    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
+}
+
+// The same output for the backward pass. SP kept only its own tokens of it, and -r none.
+static const floatX* normed_again(GPT* gpt, const NormActivations* norm, Layer layer) {
+    if (gpt->options->recompute) {
+        normalize(gpt, norm, layer, NULL, norm->residual);
+    }
+    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
 }
 
 // Takes dnormed into dresidual, which is also the gradient of the branch, and returns that.
@@ -364,16 +400,20 @@ static void rotate_q_and_k(const GPT* gpt, Qkv qkv, bool backward) {
     }
 }
 
+static void make_qkv(GPT* gpt, const BlockActivations* a, const BlockWeights* w, const floatX* x) {
+    const Qkv qkv = a->qkv.local;
+    linear_forward(gpt, qkv.q, x, w->q, gpt->N);
+    linear_forward(gpt, qkv.kv, x, w->k, gpt->N);
+    linear_forward(gpt, qkv.kv + gpt->N * w->k.weight->rows, x, w->v, gpt->N);
+    rotate_q_and_k(gpt, qkv, false);
+    cp_distribute(&gpt->cp, &a->qkv);
+}
+
 static void self_attention_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
                                    const floatX* x) {
-    const int64_t N = gpt->N;
-    const Qkv qkv = a->qkv.local;
-    linear_forward(gpt, qkv.q, x, w->q, N);
-    linear_forward(gpt, qkv.kv, x, w->k, N);
-    linear_forward(gpt, qkv.kv + N * w->k.weight->rows, x, w->v, N);
-    rotate_q_and_k(gpt, qkv, false);
+    make_qkv(gpt, a, w, x);
     cp_attention_forward(&gpt->cp, a->attended, &a->qkv);  // the only place where tokens meet
-    linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, N);
+    linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
 }
 
 static void self_attention_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
@@ -381,42 +421,75 @@ static void self_attention_backward(GPT* gpt, const BlockActivations* a, const B
     const int64_t N = gpt->N;
     const Qkv dqkv = gpt->acts.dqkv;
     floatX* dx = gpt->acts.dnormed;
+    const floatX* x = normed_again(gpt, &a->attention_norm, w->attention_norm);
+    if (gpt->options->recompute == 2) {
+        make_qkv(gpt, a, w, x);
+    }
     linear_backward(gpt->acts.dattended, SET_DX, dbranch, a->attended, w->attention_out, N);
     cp_attention_backward(&gpt->cp, dqkv, gpt->acts.dattended, a->attended, &a->qkv);
     rotate_q_and_k(gpt, dqkv, true);
-    const floatX* x = normed(gpt, &a->attention_norm);
     linear_backward(dx, SET_DX, dqkv.kv + N * w->k.weight->rows, x, w->v, N);
     linear_backward(dx, ADD_TO_DX, dqkv.kv, x, w->k, N);
     linear_backward(dx, ADD_TO_DX, dqkv.q, x, w->q, N);
 }
 
+static void mlp_expand(const GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                       const floatX* x, int64_t n) {
+    linear_forward(gpt, a->up, x, w->up, n);
+    if (w->gate.weight) {
+        linear_forward(gpt, a->gate, x, w->gate, n);
+    }
+}
+
+static void mlp_activate(const BlockActivations* a, const BlockWeights* w, int64_t n) {
+    if (w->gate.weight) {
+        swiglu_forward(a->hidden, a->gate, a->up, n * w->up.weight->rows);
+    } else {
+        gelu_forward(a->hidden, a->up, n * w->up.weight->rows);
+    }
+}
+
+// There is one tile of all N tokens, unless the MLP's activations are not kept.
 static void mlp_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
                         const floatX* x) {
-    const int64_t N = gpt->N;
-    linear_forward(gpt, a->up, x, w->up, N);
-    if (w->gate.weight) {
-        linear_forward(gpt, a->gate, x, w->gate, N);
-        swiglu_forward(a->hidden, a->gate, a->up, N * w->up.weight->rows);
-    } else {
-        gelu_forward(a->hidden, a->up, N * w->up.weight->rows);
+    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
+        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
+        mlp_expand(gpt, a, w, x + at * gpt->C, n);
+        mlp_activate(a, w, n);
+        linear_forward(gpt, gpt->acts.branch + at * gpt->C, a->hidden, w->down, n);
     }
-    linear_forward(gpt, gpt->acts.branch, a->hidden, w->down, N);
 }
 
 static void mlp_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
                          const floatX* dbranch) {
-    const int64_t N = gpt->N;
+    const int64_t recompute = gpt->options->recompute;
     floatX* dhidden = gpt->acts.dhidden;  // the activation's backward turns it into dup
-    floatX* dx = gpt->acts.dnormed;
-    linear_backward(dhidden, SET_DX, dbranch, a->hidden, w->down, N);
-    const floatX* x = normed(gpt, &a->mlp_norm);
-    if (w->gate.weight) {
-        swiglu_backward(dhidden, gpt->acts.dgate, a->gate, a->up, N * w->up.weight->rows);
-        linear_backward(dx, SET_DX, gpt->acts.dgate, x, w->gate, N);
+    const floatX* input;
+    if (recompute == 2) {
+        linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
+        input = add_and_norm_forward(gpt, &a->mlp_norm, w->mlp_norm, a->attention_norm.residual);
     } else {
-        gelu_backward(dhidden, a->up, N * w->up.weight->rows);
+        input = normed_again(gpt, &a->mlp_norm, w->mlp_norm);
     }
-    linear_backward(dx, w->gate.weight ? ADD_TO_DX : SET_DX, dhidden, x, w->up, N);
+    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
+        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
+        const floatX* x = input + at * gpt->C;
+        floatX* dx = gpt->acts.dnormed + at * gpt->C;
+        if (recompute == 2) {
+            mlp_expand(gpt, a, w, x, n);
+        }
+        if (recompute >= 1) {
+            mlp_activate(a, w, n);
+        }
+        linear_backward(dhidden, SET_DX, dbranch + at * gpt->C, a->hidden, w->down, n);
+        if (w->gate.weight) {
+            swiglu_backward(dhidden, gpt->acts.dgate, a->gate, a->up, n * w->up.weight->rows);
+            linear_backward(dx, SET_DX, gpt->acts.dgate, x, w->gate, n);
+        } else {
+            gelu_backward(dhidden, a->up, n * w->up.weight->rows);
+        }
+        linear_backward(dx, w->gate.weight ? ADD_TO_DX : SET_DX, dhidden, x, w->up, n);
+    }
 }
 
 // =============================================================================================
@@ -469,14 +542,14 @@ static void gpt_loss(GPT* gpt, const floatX* x, float scale) {
                               n, head.weight->rows);
         comm_all_gather(tp, a->logit_stats, n * 2, DTYPE_F32);
         comm_wait();
-        cross_entropy_backward(a->logits, a->losses, a->logit_stats, tp->size, a->targets + at,
+        cross_entropy_backward(a->logits, a->losses + at, a->logit_stats, tp->size, a->targets + at,
                                held, scale, n, head.weight->rows);
-        if (tp->rank == 0) {
-            add_sum(&gpt->totals->loss, a->losses, n);
-        }
         if (scale != 0) {
             linear_backward(a->dnormed + at * gpt->C, SET_DX, a->logits, x + at * gpt->C, head, n);
         }
+    }
+    if (tp->rank == 0) {
+        add_sum(&gpt->totals->loss, a->losses, gpt->N);
     }
 }
 
@@ -515,16 +588,19 @@ static void gpt_backward(GPT* gpt, bool last) {
     }
 }
 
-// This rank's FLOPs in a micro-batch's attention. Pairs that the mask hides do not count.
-static double gpt_attention_flops(const GPT* gpt, bool with_backward) {
+// Takes the micro-batch in gpt->inputs and gpt->targets. Returns this rank's FLOPs in its
+// attention, where pairs that the mask hides do not count.
+static double gpt_load(GPT* gpt, bool with_backward) {
+    const Options* o = gpt->options;
+    const Mask mask = {o->window, (int32_t)(o->doc_mask ? o->eot : -1)};
+    const int64_t pairs = cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, gpt->inputs,
+                                        gpt->targets, mask);
     const AttentionShape* s = &gpt->cp.shape;
-    double a_pair = attention_flops(s->head_size, false) +
-                    (with_backward ? attention_flops(s->head_size, true) : 0);
-    int64_t pairs = 0;
-    for (int owner = 0; owner < gpt->mesh->ring.size; owner++) {
-        pairs += gpt->cp.ranges[owner].pairs;
-    }
-    return a_pair * (double)pairs * s->heads * (double)gpt->options->layers;
+    const double a_pair = attention_flops(s->head_size, false) +
+                          (with_backward ? attention_flops(s->head_size, true) : 0);
+    const double flops = a_pair * (double)pairs * s->heads * (double)o->layers;
+    progress_micro_batch(flops);
+    return flops;
 }
 
 // =============================================================================================
@@ -532,30 +608,39 @@ static double gpt_attention_flops(const GPT* gpt, bool with_backward) {
 
 typedef struct {
     Options options;
-    Safetensors source;  // the file that the run starts from, if any
-    bool resumed;
+    Inputs inputs;
     Mesh mesh;
     GPT gpt;
     DataLoader train, val;
-    int64_t step;            // steps done
-    double attention_flops;  // of this rank, in the last pass over rows
-    FILE* log;
+    int64_t step;                // steps done
+    double attention_flops;      // of this rank, in the last pass over rows
+    PositionLosses by_position;  // under --eval
+    FILE *log, *samples;
 } Trainer;
 
 static int64_t rows_per_step(const Options* o) {
     return o->tokens_per_step / o->seq_len;
 }
 
+static void add_losses_by_position(Trainer* t) {
+    const GPT* gpt = &t->gpt;
+    float* losses = (float*)host_alloc(gpt->N * (int64_t)sizeof(float));
+    device_download(losses, gpt->acts.losses, gpt->N * (int64_t)sizeof(float));
+    for (int64_t i = 0; t->mesh.tp.rank == 0 && i < gpt->N; i++) {
+        const int64_t token = cp_token(&gpt->cp, i);
+        if (gpt->targets[token] != NO_TARGET) {
+            position_losses_add(&t->by_position, token % gpt->cp.layout.padded_length, losses[i]);
+        }
+    }
+    free(losses);
+}
+
 // Runs the rows [first, end) through the model, a micro-batch at a time, and leaves their summed
 // loss in the totals. To train, it also leaves the gradients of their mean loss, and that norm.
 static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t end, bool train) {
     const Options* o = &t->options;
-    const Mask mask = {o->window, (int32_t)(o->doc_mask ? o->eot : -1)};
     const int64_t stride = o->batch * t->mesh.dp.size;
     GPT* gpt = &t->gpt;
-    const int64_t pitch = gpt->cp.layout.padded_length;
-    int32_t* inputs = (int32_t*)host_alloc(2 * o->batch * pitch * (int64_t)sizeof(int32_t));
-    int32_t* targets = inputs + o->batch * pitch;
 
     progress_begin(train ? "step" : "val", t->step + train, ceil_div(end - first, stride));
     device_fill(gpt->totals, 0, sizeof(Totals));
@@ -565,11 +650,9 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     t->attention_flops = 0;
     for (int64_t row = first; row < end; row += stride) {
         trace_phase("data");
-        dataloader_fill(data, inputs, targets, o->batch, pitch, row + t->mesh.dp.rank * o->batch,
-                        end);
-        cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, inputs, targets, mask);
-        progress_micro_batch(gpt_attention_flops(gpt, train));
-        t->attention_flops += gpt_attention_flops(gpt, train);
+        dataloader_fill(data, gpt->inputs, gpt->targets, o->batch, gpt->cp.layout.padded_length,
+                        row + t->mesh.dp.rank * o->batch, end);
+        t->attention_flops += gpt_load(gpt, train);
 
         trace_phase("forward");
         const floatX* hidden = gpt_forward(gpt);
@@ -578,6 +661,8 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
         if (train) {
             trace_phase("backward");
             gpt_backward(gpt, row + stride >= end);
+        } else if (o->eval) {
+            add_losses_by_position(t);
         }
     }
     trace_phase("totals");
@@ -587,7 +672,6 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     comm_all_reduce(&t->mesh.world, gpt->totals, 2, DTYPE_F64);
     comm_wait();
     trace_phase(NULL);
-    free(inputs);
 }
 
 // The first point at which the host waits for the device.
@@ -624,48 +708,48 @@ static void dump_gradients(Trainer* t) {
     metadata_set(&metadata, "precision", "%s", PRECISION_NAME);
     metadata_set(&metadata, "weights_hash", "%" PRIu64, params_hash(&t->gpt.params));
     metadata_set(&metadata, "batch_hash", "%" PRIu64, batch_hash(t));
+    tokenizer_save(&t->inputs.tokenizer, &metadata);
     checkpoint_write(o->dump_grads, &t->gpt.params, o, CONTENT_GRADIENTS, &metadata);
     metadata_free(&metadata);
     say("wrote %s", o->dump_grads);
 }
 
-// Takes over the training data, and builds the model. The settings are already resolved.
-static void trainer_start(Trainer* t, TokenStream tokens) {
+static void start_data(Trainer* t) {
     Options* o = &t->options;
-    t->train = dataloader_for_training(tokens, o);
+    const Inputs* in = &t->inputs;
     if (o->val) {
-        t->val = dataloader_for_validation(tokens_open(o->val, o->vocab), o);
+        t->val = dataloader_for_validation(in->val, o);
     }
-    if (o->steps == UNSET) {
-        o->steps = max64(1, t->train.rows / rows_per_step(o));
+    if (!o->eval) {
+        t->train = dataloader_for_training(in->train, o);
+        o->steps = o->steps == UNSET ? max64(1, t->train.rows / rows_per_step(o)) : o->steps;
     }
-    if (t->resumed) {
-        t->step = (int64_t)checkpoint_number(&t->source, "step");
-        if (checkpoint_number(&t->source, "data_hash") != t->train.survey.hash) {
-            fail("the training data (%" PRId64 " tokens) is not what %s was trained on (%" PRIu64
-                 " tokens); to train on other data, start a new run from that file with -e and a "
-                 "new -o",
-                 tokens.count, t->source.path, checkpoint_number(&t->source, "data_tokens"));
-        }
+    if (in->resumes && checkpoint_number(&in->model, "data_hash") != t->train.survey.hash) {
+        fail("the training data (%" PRId64 " tokens) is not what %s was trained on (%" PRIu64
+             " tokens); to train on other data, start a new run from that file with -e and a "
+             "new -o",
+             in->train.count, in->model.path, checkpoint_number(&in->model, "data_tokens"));
     }
+}
 
-    const BackendOptions backend = settings_for_backend(o, progress_advance);
-    backend_start(&backend);
-    t->mesh = mesh_make(o, job_rank(), job_size());
-    mesh_connect(&t->mesh);
-    gpt_plan(&t->gpt, o, &t->mesh);
-    report_start(o, &t->mesh, &t->gpt.size, &t->train, o->val ? &t->val : NULL);
-    gpt_allocate(&t->gpt);
-    if (t->source.file) {
-        checkpoint_load(&t->gpt.params, &t->source,
-                        t->resumed ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
-        say("%s %s", t->resumed ? "resumes  from" : "weights  from", t->source.path);
+static void start_weights(Trainer* t) {
+    const Inputs* in = &t->inputs;
+    if (in->model.file) {
+        checkpoint_load(&t->gpt.params, &in->model,
+                        in->resumes ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
+        t->step = in->resumes ? (int64_t)checkpoint_number(&in->model, "step") : 0;
+        say("%s %s", in->resumes ? "resumes  from" : "weights  from", in->model.path);
     } else {
-        params_initialize(&t->gpt.params, o->seed);
+        params_initialize(&t->gpt.params, t->options.seed);
     }
-    safetensors_close(&t->source);
+    safetensors_close(&t->inputs.model);
+}
 
-    t->log = rundir_open_log(o->out, t->step);
+static void start_output(Trainer* t) {
+    const Options* o = &t->options;
+    const int64_t kept = t->inputs.resumes ? t->step : -1;
+    t->log = rundir_open_log(o->out, "log.jsonl", kept);
+    t->samples = rundir_open_log(settings_has_samples(o) ? o->out : NULL, "samples.jsonl", kept);
     if (o->dump_grads && job_rank() == 0) {
         NewFile probe = file_create(o->dump_grads);  // fail now rather than after a long step
         file_discard(&probe);
@@ -673,17 +757,30 @@ static void trainer_start(Trainer* t, TokenStream tokens) {
     trace_open(o->trace);
 }
 
+// The settings are already resolved.
+static void trainer_start(Trainer* t) {
+    const Options* o = &t->options;
+    start_data(t);
+    const BackendOptions backend = settings_for_backend(o, progress_advance);
+    backend_start(&backend);
+    t->mesh = mesh_make(o, job_rank(), job_size());
+    mesh_connect(&t->mesh);
+    gpt_plan(&t->gpt, o, &t->mesh);
+    report_start(o, &t->mesh, &t->gpt.size, &t->train, &t->val);
+    gpt_allocate(&t->gpt);
+    start_weights(t);
+    start_output(t);
+}
+
 static void trainer_finish(Trainer* t) {
-    if (t->log) {
-        fclose(t->log);
-    }
+    rundir_close_log(t->log);
+    rundir_close_log(t->samples);
     read_totals(&t->gpt);  // for the trace's last spans
     trace_close();
     gpt_free(&t->gpt);
     comm_disconnect_all();
     backend_finish();
-    tokens_close(&t->train.stream);
-    tokens_close(&t->val.stream);
+    inputs_close(&t->inputs);
     options_free(&t->options);
 }
 
@@ -738,7 +835,35 @@ static void validate(Trainer* t) {
     const int64_t rows = min64(t->val.rows, limit);
     const int64_t targets = min64(rows * o->seq_len, t->val.stream.count - 1);
     run_rows(t, &t->val, 0, rows, false);
-    report_validation(t->step, read_totals(&t->gpt).loss / (double)targets, targets, t->log);
+    if (o->eval) {
+        report_evaluation(o, &t->by_position, t->log);
+    } else {
+        report_validation(t->step, read_totals(&t->gpt).loss / (double)targets, targets, t->log);
+    }
+}
+
+// There is no KV cache: each new token takes a forward pass over a row just long enough for all.
+static void sample(Trainer* t) {
+    const Options* o = &t->options;
+    GPT* gpt = &t->gpt;
+    const Layout* row = &gpt->cp.layout;
+    const Layer head = gpt->weights.head;
+    Sampler s = sampler_begin(o, &t->inputs.tokenizer, &t->inputs.prompt, t->step);
+    gpt_shape(gpt, 1, min64(o->seq_len, s.end));
+    progress_begin("sample", t->step, o->sample_length);
+    while (s.count < s.end) {
+        const int64_t last =
+            sampler_fill(&s, gpt->inputs, gpt->targets, row->length, row->padded_length);
+        gpt_load(gpt, false);
+        const floatX* hidden = gpt_forward(gpt);
+        const int64_t mine = cp_find(&gpt->cp, last);
+        if (mine >= 0) {
+            linear_forward(gpt, gpt->acts.logits, hidden + mine * gpt->C, head, 1);
+        }
+        sampler_choose(&s, mine >= 0 ? gpt->acts.logits : NULL, head.weight->held);
+    }
+    sampler_finish(&s, t->samples);
+    gpt_shape(gpt, o->batch, o->seq_len);
 }
 
 static void save_checkpoint(Trainer* t) {
@@ -748,6 +873,10 @@ static void save_checkpoint(Trainer* t) {
     metadata_set(&metadata, "data_row", "%" PRId64, t->step * rows_per_step(o));
     metadata_set(&metadata, "data_tokens", "%" PRId64, t->train.stream.count);
     metadata_set(&metadata, "data_hash", "%" PRIu64, t->train.survey.hash);
+    metadata_set(
+        &metadata, "trained_length", "%" PRId64,
+        max64(t->inputs.trained_length, t->step || !t->inputs.trained_length ? o->seq_len : 0));
+    tokenizer_save(&t->inputs.tokenizer, &metadata);
     char* path = rundir_checkpoint_path(o->out, t->step);
     checkpoint_write(path, &t->gpt.params, o, CONTENT_CHECKPOINT, &metadata);
     rundir_prune(o->out, o->keep);
@@ -760,19 +889,20 @@ static bool is_due(int64_t step, int64_t every) {
     return every > 0 && step % every == 0;
 }
 
-int main(int argc, char** argv) {
-    (void)argc;
-    static Trainer trainer;
-    Trainer* t = &trainer;
+static void look_at_model(Trainer* t, bool last) {
     const Options* o = &t->options;
+    if (o->val && (last || is_due(t->step, o->val_every))) {
+        validate(t);
+    }
+    if (settings_has_samples(o) && (last || is_due(t->step, o->sample_every))) {
+        sample(t);
+    }
+}
 
-    job_start();
-    options_parse(&t->options, argv, false);
-    t->resumed = settings_resolve(&t->options, &t->source, job_size());
-    trainer_start(t, tokens_open(o->train, o->vocab));
-
+static void train(Trainer* t) {
+    const Options* o = &t->options;
     const int64_t first_step = t->step;
-    const bool finished = t->resumed && t->step >= o->steps;
+    const bool finished = t->inputs.resumes && t->step >= o->steps;
     if (finished) {
         say("the run has done its %" PRId64 " steps; a larger -x continues it", t->step);
     }
@@ -784,11 +914,24 @@ int main(int argc, char** argv) {
         if (o->out && (last || is_due(t->step, o->checkpoint_every))) {
             save_checkpoint(t);
         }
-        if (o->val && (last || is_due(t->step, o->val_every))) {
-            validate(t);
-        }
+        look_at_model(t, last);
     }
+}
 
+int main(int argc, char** argv) {
+    (void)argc;
+    static Trainer trainer;
+    Trainer* t = &trainer;
+
+    job_start();
+    options_parse(&t->options, argv, false);
+    settings_resolve(&t->options, &t->inputs, job_size());
+    trainer_start(t);
+    if (t->options.eval) {
+        look_at_model(t, true);
+    } else {
+        train(t);
+    }
     trainer_finish(t);
     job_finish();
     return 0;

@@ -9,6 +9,11 @@ typedef struct {
     int64_t used;
 } Arena;
 
+// What only the forward pass uses and what only the backward pass uses take turns in one space.
+typedef struct {
+    Arena lasting, forward, backward;
+} Arenas;
+
 static inline void* arena_take(Arena* arena, int64_t bytes) {
     void* memory = arena->base && bytes ? arena->base + arena->used : NULL;
     arena->used += round_up(bytes, 256);

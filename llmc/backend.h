@@ -124,7 +124,7 @@ typedef struct {
 } NormShape;
 
 // sum = residual + branch, where a NULL residual is 0;  stats (n, 2) = its mean and 1 / deviation;
-// out = (sum - mean) / deviation * gain + bias.
+// out = (sum - mean) / deviation * gain + bias. `sum` may be `branch`.
 void residual_norm_forward(floatX* out, floatX* sum, float* stats, const floatX* residual,
                            const floatX* branch, const floatX* gain, const floatX* bias,
                            const NormShape* shape);

@@ -33,7 +33,8 @@ void checkpoint_open(Safetensors* file, const char* path, Content needed) {
     safetensors_open(file, path);
     const char* format = metadata_get(&file->metadata, "gpt_cp_content");
     if (!format) {
-        fail("%s is a safetensors file from another program; give one that train_gpt_cp wrote",
+        fail("%s is a safetensors file from another program; import its folder with "
+             "dev/convert.py",
              path);
     }
     uint64_t version = checkpoint_number(file, "gpt_cp_version");

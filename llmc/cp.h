@@ -108,17 +108,25 @@ typedef struct {
 
 // Fills in the rest of a ContextParallel whose fields up to kv_heads are set. The caller frees its
 // `ranges`.
-void cp_place(ContextParallel* cp, Arena* arena, int head_size);
-CpLayer cp_place_layer(const ContextParallel* cp, Arena* arena);
+void cp_place(ContextParallel* cp, Arenas* memory, int head_size);
 
-// The index of this rank's i-th token.
+// A layer's own room for its inputs, and for its log-sum-exp. Layers may share either.
+void cp_place_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena);
+void cp_place_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena);
+
+// The index of this rank's i-th token, and the other way round: -1 if another rank has it.
 int64_t cp_token(const ContextParallel* cp, int64_t i);
+int64_t cp_find(const ContextParallel* cp, int64_t token);
 
 // Takes a whole micro-batch on the host. Uploads this rank's tokens of it, and the key ranges.
-void cp_load_batch(ContextParallel* cp, int32_t* inputs, int32_t* targets,
-                   const int32_t* host_inputs, const int32_t* host_targets, Mask mask);
+// Returns the pairs of query and key that they let through.
+int64_t cp_load_batch(ContextParallel* cp, int32_t* inputs, int32_t* targets,
+                      const int32_t* host_inputs, const int32_t* host_targets, Mask mask);
 
-// Attention from layer->local. out, dout and dqkv hold this rank's tokens and all its heads.
+// Turns layer->local into layer->held, which attention reads both forward and backward.
+void cp_distribute(ContextParallel* cp, const CpLayer* layer);
+
+// out, dout and dqkv hold this rank's tokens and all its heads.
 void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer);
 void cp_attention_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const floatX* out,
                            const CpLayer* layer);
@@ -134,11 +142,12 @@ typedef void RingBackward(ContextParallel* cp, const floatX* dout, const float* 
 
 RingForward ring_forward, megatron_forward;
 RingBackward ring_backward, megatron_backward;
-void ring_place(ContextParallel* cp, Arena* arena);
-void megatron_place(ContextParallel* cp, Arena* arena);
+void ring_place(ContextParallel* cp, Arenas* memory);
+void megatron_place(ContextParallel* cp, Arenas* memory);
 
 AttentionShape ulysses_shape(const ContextParallel* cp, int head_size);
-void ulysses_place(ContextParallel* cp, Arena* arena);
+void ulysses_place(ContextParallel* cp, Arenas* memory);
+void ulysses_distribute(ContextParallel* cp, const CpLayer* layer);
 void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner);
 void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const CpLayer* layer,
                       RingBackward* inner);

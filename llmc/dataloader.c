@@ -1,5 +1,6 @@
 #include "dataloader.h"
 
+#include "crc32.h"
 #include "job.h"
 
 static DataLoader make_loader(TokenStream stream, const Options* o, const char* flag) {
@@ -87,10 +88,10 @@ void dataloader_fill(const DataLoader* loader, int32_t* inputs, int32_t* targets
 uint64_t dataloader_hash(const DataLoader* loader, int64_t first, int64_t end) {
     int64_t bytes = (loader->length + 1) * (int64_t)sizeof(int32_t);
     int32_t* row = host_alloc(bytes);
-    uint64_t hash = loader->length;
+    uint32_t hash = 0;
     for (int64_t n = first; n < end; n++) {
         tokens_read(&loader->stream, row, dataloader_row_start(loader, n), loader->length + 1);
-        hash = hash_bytes(hash, row, bytes);
+        hash = crc32_add(hash, row, bytes);
     }
     free(row);
     return hash;

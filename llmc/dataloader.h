@@ -16,7 +16,7 @@ typedef struct {
     uint64_t seed;
 } DataLoader;
 
-// Both take over the stream. Training drops a last short row, and validation pads it.
+// Training drops a last short row, and validation pads it.
 DataLoader dataloader_for_training(TokenStream stream, const Options* o);
 DataLoader dataloader_for_validation(TokenStream stream, const Options* o);
 

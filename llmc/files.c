@@ -61,6 +61,40 @@ ShortText text_duration(double seconds) {
     return s;
 }
 
+int text_decode(uint32_t* code, const char* text, int64_t bytes) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char* s = (const unsigned char*)text;
+    const int length = s[0] < 0x80 ? 1 : s[0] < 0xc0 ? 0 : s[0] < 0xe0 ? 2 : s[0] < 0xf0 ? 3 : 4;
+    *code = length == 1 ? s[0] : s[0] & (0xff >> length);
+    for (int i = 1; i < length; i++) {
+        if (i >= bytes || s[i] >> 6 != 2) {
+            return 0;
+        }
+        *code = *code << 6 | (s[i] & 0x3f);
+    }
+    return *code >= least[length] && *code < 0x110000 && *code >> 11 != 0xd800 >> 11 ? length : 0;
+}
+
+bool text_is_control(uint32_t code) {
+    return code < 0x20 || (code >= 0x7f && code < 0xa0);
+}
+
+char* text_printable(const char* text, int64_t bytes) {
+    char* printable = host_alloc(4 * bytes + 1);
+    char* out = printable;
+    for (int64_t at = 0; at < bytes;) {
+        uint32_t code;
+        const int length = text_decode(&code, text + at, bytes - at);
+        if (length == 0 || (text_is_control(code) && code != '\n' && code != '\t')) {
+            out += snprintf(out, 5, "\\x%02x", (unsigned char)text[at++]);
+        } else {
+            out = (char*)memcpy(out, text + at, length) + length;
+            at += length;
+        }
+    }
+    return printable;
+}
+
 FILE* file_open(const char* path, int64_t* size) {
     struct stat info;
     if (stat(path, &info) != 0) {
@@ -90,6 +124,18 @@ void file_read_at(FILE* file, const char* path, void* data, int64_t offset, int6
     }
 }
 
+char* file_read_all(const char* path, int64_t* size, int64_t limit) {
+    FILE* file = file_open(path, size);
+    if (*size > limit) {
+        fail("%s has %s, and such a file has %s at most; is it the right one?", path,
+             text_bytes((double)*size).text, text_bytes((double)limit).text);
+    }
+    char* data = host_alloc(*size + 1);
+    file_read_at(file, path, data, 0, *size);
+    fclose(file);
+    return data;
+}
+
 const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_binary) {
 #define MAGIC(text) text, sizeof(text) - 1
     static const struct {
@@ -98,13 +144,13 @@ const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_bina
         const char* kind;
     } kinds[] = {
         {MAGIC("version https://git-lfs"), "a Git LFS pointer; fetch the file with `git lfs pull`"},
-        {MAGIC("\x1f\x8b\x08"), "compressed with gzip; unpack it with gunzip"},
-        {MAGIC("\x28\xb5\x2f\xfd"), "compressed with zstd; unpack it with unzstd"},
-        {MAGIC("\xfd\x37zXZ"), "compressed with xz; unpack it with unxz"},
+        {MAGIC("\x1f\x8b\x08"), "compressed with gzip; unpack it with gunzip, or" PREPARE},
+        {MAGIC("\x28\xb5\x2f\xfd"), "compressed with zstd; unpack it with unzstd, or" PREPARE},
+        {MAGIC("\xfd\x37zXZ"), "compressed with xz; unpack it with unxz, or" PREPARE},
         {MAGIC("PK\x03\x04"), "a zip archive (as are .docx, .epub and .pt); extract its contents"},
-        {MAGIC("PAR1\x15"), "a Parquet table; write its text column to a text file"},
+        {MAGIC("PAR1\x15"), "a Parquet table;" PREPARE},
         {MAGIC("%PDF-"), "a PDF; extract its text with pdftotext"},
-        {MAGIC("\x93NUMPY"), "a NumPy array; save it with .astype('uint16').tofile('NAME.bin')"},
+        {MAGIC("\x93NUMPY"), "a NumPy array;" PREPARE},
     };
 #undef MAGIC
     for (int i = 0; i < COUNT(kinds); i++) {
@@ -121,7 +167,7 @@ const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_bina
     if (text) {
         return s[0] == '<' || memmem(s, bytes, "<html", 5)
                    ? "a web page, as a failed download leaves; download the file again"
-                   : "text; to train on text, give it to -i under a name that is not *.bin";
+                   : "text; to train on it, rename it from *.bin, or" PREPARE;
     }
     return NULL;
 }

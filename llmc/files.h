@@ -20,9 +20,19 @@ ShortText text_count(double count);  // 1.23M
 ShortText text_bytes(double bytes);  // 1.23 GiB
 ShortText text_duration(double seconds);
 
+// The length of the UTF-8 character at the start of `bytes` bytes, or 0 if there is none.
+int text_decode(uint32_t* code, const char* text, int64_t bytes);
+bool text_is_control(uint32_t code);
+
+// A new string that cannot drive a terminal: what is neither text nor a line end or tab is \xNN.
+char* text_printable(const char* text, int64_t bytes);
+
 // Opens a regular, non-empty file for reading.
 FILE* file_open(const char* path, int64_t* size);
 void file_read_at(FILE* file, const char* path, void* data, int64_t offset, int64_t bytes);
+char* file_read_all(const char* path, int64_t* size, int64_t limit);  // and adds a NUL
+
+#define PREPARE " make shards of it with data/prepare.py"
 
 // Recognises, from a file's start, what is often given by mistake, and says what to do about it.
 // Returns NULL for anything else. A web page or other text counts only `where_binary` was due.

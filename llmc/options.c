@@ -55,8 +55,10 @@ static const Flag FLAGS[] = {
         "a new order of rows in each epoch"},
     {"doc-mask", 0, SWITCH, AT(doc_mask), FIXED, "", 0, 1, "0",
         "attention stays inside each document"},
-    {"eot", 0, INTEGER, AT(eot), FIXED, "ID", 0, 1 << 24, "(50256 for GPT-2's vocabulary, else 0)",
+    {"eot", 0, INTEGER, AT(eot), FIXED, "ID", 0, 1 << 24, "(the tokenizer's, else 50256 or 0)",
         "starts a document"},
+    {"tokenizer", 0, TEXT, AT(tokenizer), KEPT, "FILE", 0, 0, "(the one beside the shards)",
+        "llm.c's kind, to decode samples"},
 
     {.help = "Model"},
     {"model", 'e', TEXT, AT(model), UNSAVED, "PRESET|FILE", 0, 0, "tiny",
@@ -79,6 +81,11 @@ static const Flag FLAGS[] = {
         "the output layer has weights of its own"},
     {"norm-eps", 0, REAL, AT(norm_eps), SHAPE, "X", 1e-30, 1, "1e-5", "added to the variance"},
     {"rope-theta", 0, REAL, AT(rope_theta), CONTEXT, "X", 1, MANY, "10000", "RoPE's base"},
+    {"rope-scaling", 0, CHOICE, AT(rope_scaling), CONTEXT, "none|linear|llama3", 0, 0, "none",
+        "slows RoPE down, to extend the context"},
+    {"rope-factor", 0, REAL, AT(rope_factor), CONTEXT, "X", 1, 1e9, "1", "by this much"},
+    {"rope-length", 0, TOKENS, AT(rope_length), CONTEXT, "N", 0, MAX_TOKENS,
+        "(that of -e FILE, else 8K)", "llama3: the length before extension"},
     {"window", 0, TOKENS, AT(window), CONTEXT, "N", 0, MAX_TOKENS, "0",
         "a token sees itself and N-1 before it; 0 is all"},
     {"init", 0, CHOICE, AT(init), FIXED, "normal|sharp", 0, 0, "normal",
@@ -130,6 +137,8 @@ static const Flag FLAGS[] = {
     {.help = "Memory"},
     {"zero", 'z', CHOICE, AT(zero), UNSAVED, "0|1", 0, 0, "0",
         "1 shards the optimizer over DP x CP"},
+    {"recompute", 'r', CHOICE, AT(recompute), UNSAVED, "0|1|2", 0, 0, "0",
+        "1 recomputes norms and GELU; 2 all but attention"},
     {"loss-chunk", 0, TOKENS, AT(loss_chunk), UNSAVED, "N", 1, MAX_TOKENS,
         "(4K, or 64M / vocabulary)", "tokens that have logits at once"},
 
@@ -142,10 +151,18 @@ static const Flag FLAGS[] = {
         "continue from the newest checkpoint in -o (or -y 1)"},
     {"val-every", 'v', INTEGER, AT(val_every), KEPT, "N", 0, 1e9, "20",
         "steps between validations; 0 is only at the end"},
-    {"val-batches", 'm', INTEGER, AT(val_batches), KEPT, "N", 0, 1e6, "20",
+    {"val-batches", 'm', INTEGER, AT(val_batches), KEPT, "N", 0, 1e6, "(20; --eval 0)",
         "validate on the first N x -d tokens; 0 is all"},
+    {"sample-every", 's', INTEGER, AT(sample_every), KEPT, "N", 0, 1e9, "0",
+        "steps between samples; a prompt gives one at the end"},
+    {"sample-length", 'g', TOKENS, AT(sample_length), KEPT, "N", 1, 1 << 24, "64", "new tokens"},
+    {"prompt", 0, TEXT, AT(prompt), KEPT, "TEXT", 0, 0, "(none)", "for a model of bytes"},
+    {"prompt-file", 0, TEXT, AT(prompt_file), KEPT, "SHARD", 0, 0, "(none)", "for any model"},
+    {"temperature", 0, REAL, AT(temperature), KEPT, "X", 0, 1e3, "1", "0 takes the likeliest"},
 
     {.help = "Inspection"},
+    {"eval", 0, SWITCH, AT(eval), UNSAVED, "", 0, 1, "0",
+        "no training: the loss by position on -j, and a sample"},
     {"dump-grads", 0, TEXT, AT(dump_grads), UNSAVED, "FILE", 0, 0, "(none)",
         "write the first step's gradients"},
     {"trace", 0, TEXT, AT(trace), UNSAVED, "FILE", 0, 0, "(none)",
@@ -241,7 +258,7 @@ static void set_value(Options* o, const Flag* f, const char* text, const char* s
             fail("%s--%s needs a %s, not an empty string", source, f->name, f->argument);
         }
         metadata_set(&o->texts, f->name, "%s", text);
-        *(const char**)field = o->texts.strings[2 * o->texts.count - 1];
+        *(const char**)field = metadata_get(&o->texts, f->name);
     } else if (f->kind == CHOICE) {
         int64_t index = 0;
         while (!*text || strcmp(choice_word(f->argument, index).text, text) != 0) {
@@ -412,13 +429,13 @@ void options_save(const Options* o, Metadata* metadata) {
         if (f->role == UNSAVED) {
             continue;
         }
-        if (f->kind != PATHS) {
+        if (f->kind != PATHS && f->kind != TEXT) {
             metadata_set(metadata, f->name, "%s", value_text(o, f).text);
             continue;
         }
-        const char* paths = *(const char* const*)((const char*)o + f->offset);
-        if (paths) {
-            metadata_set(metadata, f->name, "%s", paths);
+        const char* text = *(const char* const*)((const char*)o + f->offset);
+        if (text) {
+            metadata_set(metadata, f->name, "%s", text);
         }
     }
 }

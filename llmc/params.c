@@ -2,12 +2,14 @@
 
 #include <math.h>
 
+#include "crc32.h"
 #include "job.h"
 
 #define FLOATS(count) ((count) * (int64_t)sizeof(float))
 
-Params params_make(Mesh* mesh, bool zero, int capacity) {
-    return (Params){mesh, zero, host_alloc(capacity * (int64_t)sizeof(Tensor)), 0, capacity};
+Params params_make(Mesh* mesh, const Options* o, int capacity) {
+    Tensor* tensors = host_alloc(capacity * (int64_t)sizeof(Tensor));
+    return (Params){mesh, o->zero, !o->eval, tensors, 0, capacity};
 }
 
 void params_free(Params* params) {
@@ -53,6 +55,9 @@ Tensor* params_add(Params* params, const char* prefix, const char* name, int64_t
 void params_place(Params* params, Arena* arena) {
     for (Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         t->weight = TAKE(arena, floatX, t->size);
+        if (!params->trains) {
+            continue;
+        }
         t->grad = TAKE(arena, float, t->size);
         t->m = TAKE(arena, float, t->state);
         t->v = TAKE(arena, float, t->state);
@@ -76,48 +81,71 @@ bool params_counts(const Params* params, const Tensor* t) {
     return is_split(t) || params->mesh->tp.rank == 0;
 }
 
-// Copies the real part of the local tensor out of the whole one, or back into it.
-static void copy_local(const Tensor* t, float* dst, const float* src, bool to_local) {
-    bool by_cols = t->split == SPLIT_COLS;
-    int64_t rows = by_cols ? t->rows : 1;  // held rows are one run of memory
-    int64_t width = by_cols ? t->held.count : t->held.count * t->cols;
-    int64_t start = by_cols ? t->held.first : t->held.first * t->cols;
-    for (int64_t r = 0; r < rows; r++) {
-        int64_t local = r * t->cols;
-        int64_t whole = start + r * t->shape.cols;
-        memcpy(dst + (to_local ? local : whole), src + (to_local ? whole : local), FLOATS(width));
+// A window on a tensor's local part, in device memory: the `count` elements from `first` on.
+typedef struct {
+    void* memory;
+    int64_t first, count, element_bytes;
+} Window;
+
+// Copies between the whole tensor and what is real of it in the window.
+static void transfer(const Tensor* t, Window w, char* whole, bool to_device) {
+    const bool by_row =
+        t->split == SPLIT_COLS && (t->cols != t->shape.cols || t->held.count < t->cols);
+    const int64_t unit = t->split != SPLIT_COLS ? t->cols : by_row ? 1 : t->rows;
+    for (int64_t r = 0; r < (by_row ? t->rows : 1); r++) {  // else it is all one run of memory
+        const int64_t run = r * t->cols;
+        const int64_t begin = max64(run, w.first);
+        const int64_t bytes =
+            (min64(run + t->held.count * unit, w.first + w.count) - begin) * w.element_bytes;
+        if (bytes <= 0) {
+            continue;
+        }
+        char* device = (char*)w.memory + (begin - w.first) * w.element_bytes;
+        char* host =
+            whole + (t->held.first * unit + r * t->shape.cols + begin - run) * w.element_bytes;
+        if (to_device) {
+            device_upload(device, host, bytes);
+        } else {
+            device_download(host, device, bytes);
+        }
     }
 }
 
-static float* state_of(const Tensor* t, Field field) {
-    return field == FIELD_MASTER ? t->master : field == FIELD_M ? t->m : t->v;
+static void upload(const Tensor* t, Window w, void* whole) {
+    if (w.memory) {
+        device_fill(w.memory, 0, w.count * w.element_bytes);
+    }
+    if (w.memory && whole) {
+        transfer(t, w, whole, true);
+    }
 }
 
-void params_scatter(const Tensor* t, Field field, const float* whole) {
-    assert(field != FIELD_GRAD);
-    float* local = host_alloc(FLOATS(t->size));
-    copy_local(t, local, whole, true);
-    device_upload(state_of(t, field), local + t->state_first, FLOATS(t->state));
+static Window state_of(const Tensor* t, Field field) {
+    float* const fields[] = {t->master, t->m, t->v};
+    return field == FIELD_GRAD ? (Window){t->grad, 0, t->size, sizeof(float)}
+                               : (Window){fields[field], t->state_first, t->state, sizeof(float)};
+}
+
+void params_scatter(const Tensor* t, Field field, float* whole) {
+    upload(t, state_of(t, field), whole);
     if (field == FIELD_MASTER) {
-        device_upload(t->grad, local, FLOATS(t->size));  // the gradient is not in use yet
-        cast_to_x(t->weight, t->grad, t->size);
-        device_fill(t->m, 0, FLOATS(t->state));
-        device_fill(t->v, 0, FLOATS(t->state));
+        upload(t, state_of(t, FIELD_M), NULL);
+        upload(t, state_of(t, FIELD_V), NULL);
+        for (int64_t i = 0; X_IS_BF16 && i < whole_size(t); i++) {
+            const floatX x = float_to_x(whole[i]);
+            memcpy((char*)whole + i * sizeof x, &x, sizeof x);
+        }
+        upload(t, (Window){t->weight, 0, t->size, sizeof(floatX)}, whole);
     }
-    free(local);
 }
 
 // Each element has exactly one rank that answers for it. The others leave zeros.
 float* params_gather(const Params* params, const Tensor* t, Field field) {
     float* whole = host_alloc(FLOATS(whole_size(t)));
     if (params_counts(params, t)) {
-        const float* piece = field == FIELD_GRAD
-                                 ? t->grad + t->piece_first
-                                 : state_of(t, field) + (t->piece_first - t->state_first);
-        float* local = host_alloc(FLOATS(t->size));
-        device_download(local + t->piece_first, piece, FLOATS(t->piece));
-        copy_local(t, whole, local, false);
-        free(local);
+        const Window all = state_of(t, field);
+        float* piece = (float*)all.memory + (t->piece_first - all.first);
+        transfer(t, (Window){piece, t->piece_first, t->piece, sizeof(float)}, (char*)whole, false);
     }
     job_merge(whole, FLOATS(whole_size(t)));
     return whole;
@@ -142,10 +170,10 @@ void params_initialize(Params* params, uint64_t seed) {
 }
 
 uint64_t params_hash(const Params* params) {
-    uint64_t hash = 0;
+    uint32_t hash = 0;
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         float* whole = params_gather(params, t, FIELD_MASTER);
-        hash = hash_bytes(hash, whole, FLOATS(whole_size(t)));
+        hash = crc32_add(hash, whole, FLOATS(whole_size(t)));
         free(whole);
     }
     return hash;

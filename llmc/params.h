@@ -44,13 +44,14 @@ typedef struct {
 typedef struct {
     Mesh* mesh;
     bool zero;
+    bool trains;  // else a tensor has only its weight
     Tensor* tensors;
     int count, capacity;
 } Params;
 
 typedef enum { FIELD_MASTER, FIELD_M, FIELD_V, FIELD_GRAD } Field;
 
-Params params_make(Mesh* mesh, bool zero, int capacity);
+Params params_make(Mesh* mesh, const Options* o, int capacity);
 void params_free(Params* params);
 
 // Adds a matrix (rows, cols), or with cols = 0 a vector, named `prefix` + `name`.
@@ -65,8 +66,9 @@ uint64_t params_hash(const Params* params);  // of the whole weights, on rank 0
 // Whether this rank's piece counts. Of the TP ranks' copies of an unsplit tensor, the first does.
 bool params_counts(const Params* params, const Tensor* t);
 
-// Takes this rank's part of a whole tensor. FIELD_MASTER also sets the weight and clears m and v.
-void params_scatter(const Tensor* t, Field field, const float* whole);
+// Takes this rank's part of a whole tensor. FIELD_MASTER also sets the weight and clears m and v,
+// and uses up `whole`.
+void params_scatter(const Tensor* t, Field field, float* whole);
 
 // All ranks call it. Returns the whole tensor, which is complete on rank 0, for the caller to free.
 float* params_gather(const Params* params, const Tensor* t, Field field);

@@ -11,6 +11,9 @@
 
 static void report_data(const char* label, const Options* o, const DataLoader* data) {
     const TokenStream* s = &data->stream;
+    if (!s->count) {
+        return;
+    }
     say("%-8s " N " tokens in " N " row%s, from %s%s", label, s->count, data->rows,
         data->rows == 1 ? "" : "s", s->files[0].path, s->file_count > 1 ? " and more files" : "");
     if (o->doc_mask && data->survey.eots == 0) {
@@ -44,14 +47,15 @@ void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
         mesh->world.size == 1 ? "" : "s", mesh->dp.size, o->cp, cp, mesh->tp.size,
         o->sp ? ", SP" : "", o->zero ? ", ZeRO-1" : "");
     say("device   %s", backend_describe());
-    say("memory   %s a rank: %s of weights and optimizer, %s of activations",
+    say("memory   %s a rank: %s of weights%s, %s of activations",
         text_bytes((double)(size->parameter_bytes + size->activation_bytes)).text,
-        text_bytes((double)size->parameter_bytes).text,
+        text_bytes((double)size->parameter_bytes).text, o->eval ? "" : " and optimizer",
         text_bytes((double)size->activation_bytes).text);
 
     report_data("train", o, train);
-    if (val) {
-        report_data("val", o, val);
+    report_data("val", o, val);
+    if (o->eval) {
+        return;
     }
     int64_t rows = o->tokens_per_step / o->seq_len;
     char window[48] = "";
@@ -134,8 +138,49 @@ void report_step(const Options* o, const StepResult* r, FILE* log) {
                peak_bytes, r->cp_bytes);
 }
 
-void report_validation(int64_t step, double loss, int64_t targets, FILE* log) {
+static ShortText json_number(double value) {
+    return isfinite(value) ? text_exact(value) : (ShortText){"null"};
+}
+
+// Leaves the log's line open.
+static void begin_validation(int64_t step, double loss, int64_t targets, FILE* log) {
     say("val  %4" PRId64 " | loss %.6f over " N " targets", step, loss, targets);
-    rundir_log(log, "{\"step\": " N ", \"val_loss\": %s}", step,
-               isfinite(loss) ? text_exact(loss).text : "null");
+    if (log) {
+        fprintf(log, "{\"step\": " N ", \"val_loss\": %s", step, json_number(loss).text);
+    }
+}
+
+void report_validation(int64_t step, double loss, int64_t targets, FILE* log) {
+    begin_validation(step, loss, targets, log);
+    rundir_log(log, "}");
+}
+
+void position_losses_add(PositionLosses* losses, int64_t position, double loss) {
+    const int bucket = position ? 64 - __builtin_clzll(position) : 0;
+    losses->sums[bucket] += loss;
+    losses->counts[bucket]++;
+}
+
+void report_evaluation(const Options* o, const PositionLosses* mine, FILE* log) {
+    PositionLosses all;
+    double sum = 0;
+    double targets = 0;
+    for (int b = 0; b < BUCKETS; b++) {
+        sum += all.sums[b] = job_sum(mine->sums[b]);
+        targets += all.counts[b] = job_sum(mine->counts[b]);
+    }
+    begin_validation(0, sum / targets, (int64_t)targets, log);
+    say("%21s %10s %10s", "positions", "loss", "targets");
+    for (int b = 0; all.counts[b] > 0; b++) {
+        const int64_t first = (1LL << b) / 2;
+        const int64_t end = min64(1LL << b, o->seq_len);
+        const double loss = all.sums[b] / all.counts[b];
+        say("%9" PRId64 " to %8" PRId64 " %10.4f %10.0f", first, end - 1, loss, all.counts[b]);
+        if (log) {
+            fprintf(log, "%s{\"first\": " N ", \"end\": " N ", \"targets\": %.0f, \"loss\": %s}",
+                    b ? ", " : ", \"by_position\": [", first, end, all.counts[b],
+                    json_number(loss).text);
+        }
+    }
+    rundir_log(log, "]}");
 }

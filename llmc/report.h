@@ -27,6 +27,15 @@ typedef struct {
     int64_t epoch;                         // from 1
 } StepResult;
 
+// Losses by position in the row, in the buckets 0, 1, 2-3, 4-7 and so on.
+enum { BUCKETS = 32 };
+typedef struct {
+    double sums[BUCKETS], counts[BUCKETS];
+} PositionLosses;
+
+void position_losses_add(PositionLosses* losses, int64_t position, double loss);
+
 // All ranks call these. `log` may be NULL.
 void report_step(const Options* o, const StepResult* result, FILE* log);
 void report_validation(int64_t step, double loss, int64_t targets, FILE* log);
+void report_evaluation(const Options* o, const PositionLosses* mine, FILE* log);

@@ -67,24 +67,25 @@ static void make_folders(const char* dir) {
 // The bytes at the log's start that are whole lines of steps up to `step`.
 static int64_t log_bytes_through(FILE* log, int64_t step) {
     int64_t bytes = 0;
-    char line[1024];
+    char* line = NULL;
+    size_t room = 0;
     rewind(log);
-    while (fgets(line, sizeof line, log) && strchr(line, '\n')) {
-        int64_t line_step = strtoll(line + strcspn(line, "0123456789"), NULL, 10);
-        if (line_step > step) {
+    for (int64_t length; (length = getline(&line, &room, log)) > 0; bytes += length) {
+        if (line[length - 1] != '\n' ||
+            strtoll(line + strcspn(line, "0123456789"), NULL, 10) > step) {
             break;
         }
-        bytes += (int64_t)strlen(line);
     }
+    free(line);
     return bytes;
 }
 
-FILE* rundir_open_log(const char* dir, int64_t step) {
+FILE* rundir_open_log(const char* dir, const char* name, int64_t step) {
     if (!dir || job_rank() != 0) {
         return NULL;
     }
     make_folders(dir);
-    char* path = text_format("%s/log.jsonl", dir);
+    char* path = text_format("%s/%s", dir, name);
     FILE* log = access(dir, W_OK) == 0 ? fopen(path, "a+") : NULL;
     if (!log || ftruncate(fileno(log), log_bytes_through(log, step)) != 0 ||
         fseek(log, 0, SEEK_END) != 0) {
@@ -92,6 +93,12 @@ FILE* rundir_open_log(const char* dir, int64_t step) {
     }
     free(path);
     return log;
+}
+
+void rundir_close_log(FILE* log) {
+    if (log) {
+        fclose(log);
+    }
 }
 
 void rundir_log(FILE* log, const char* format, ...) {
@@ -103,6 +110,6 @@ void rundir_log(FILE* log, const char* format, ...) {
     vfprintf(log, format, args);
     va_end(args);
     if (fputc('\n', log) == EOF || fflush(log) != 0) {
-        fail("cannot write log.jsonl: %s", strerror(errno));
+        fail("cannot write the log in -o: %s", strerror(errno));
     }
 }

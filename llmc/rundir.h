@@ -13,9 +13,11 @@ char* rundir_newest_checkpoint(const char* dir);
 // Deletes all but the newest `keep` checkpoints; 0 keeps all.
 void rundir_prune(const char* dir, int64_t keep);
 
-// Makes the folder, and opens the log of a run that has done `step` steps: any lines of later
+// Makes the folder, and opens a log of a run that has done `step` steps: any lines of later
 // steps are dropped, as those steps will run again. Without a folder, or off rank 0, it is NULL.
-FILE* rundir_open_log(const char* dir, int64_t step);
+FILE* rundir_open_log(const char* dir, const char* name, int64_t step);
 
-// Appends a line, unless the log is NULL.
+void rundir_close_log(FILE* log);
+
+// Ends a line, unless the log is NULL.
 void rundir_log(FILE* log, const char* format, ...) PRINTF_LIKE(2);

@@ -1,19 +1,7 @@
 // The safetensors container: 8 bytes that give the header's length, a JSON header, then the data.
 #pragma once
 
-#include <stdio.h>
-
-#include "base.h"
-
-// The header's "__metadata__": pairs of strings.
-typedef struct {
-    char** strings;  // key, value, key, value, ...
-    int count;
-} Metadata;
-
-void metadata_set(Metadata* metadata, const char* key, const char* format, ...) PRINTF_LIKE(3);
-const char* metadata_get(const Metadata* metadata, const char* key);  // or NULL
-void metadata_free(Metadata* metadata);
+#include "json.h"
 
 // A vector (rows) or a matrix (rows, cols).
 typedef struct {
@@ -31,6 +19,7 @@ typedef struct {
 typedef struct {
     char* path;
     FILE* file;
+    char* header;
     int64_t data_start;
     Metadata metadata;
     StoredTensor* tensors;

@@ -32,6 +32,10 @@ static bool apply_source(Options* o, Safetensors* source) {
         fail("--resume needs -o DIR, the folder of the run to continue");
     }
     char* newest = o->out ? rundir_newest_checkpoint(o->out) : NULL;
+    if (o->eval && (newest || o->resume)) {
+        fail("--eval takes its model from -e %s, and neither --resume nor a run's folder as -o",
+             newest ? newest : "FILE");
+    }
     if (newest && !o->resume) {
         fail("%s holds another run (%s); add --resume to continue it, or choose another -o", o->out,
              newest);
@@ -68,6 +72,7 @@ static bool apply_source(Options* o, Safetensors* source) {
 static void refuse_unused_flags(const Options* o) {
     const bool ring = o->cp_scheme == SCHEME_RING;
     const bool megatron = o->cp_scheme == SCHEME_MEGATRON;
+    const bool samples = settings_has_samples(o);
     const struct {
         const char* flag;
         bool applies;
@@ -81,18 +86,74 @@ static void refuse_unused_flags(const Options* o) {
          "--cp-scheme ring or megatron (with ulysses, all of --cp is Ulysses)"},
         {"eot", o->doc_mask, "--doc-mask"},
         {"rope-theta", o->arch != ARCH_GPT2, "--arch gpt or llama (gpt2 learns its positions)"},
+        {"rope-scaling", o->arch != ARCH_GPT2, "--arch gpt or llama (gpt2 learns its positions)"},
+        {"rope-scaling", o->rope_factor > 1 || !o->rope_scaling, "a --rope-factor above 1"},
+        {"rope-factor", o->rope_scaling, "--rope-scaling linear or llama3"},
+        {"rope-length", o->rope_scaling == SCALING_LLAMA3, "--rope-scaling llama3"},
         {"max-positions", o->arch == ARCH_GPT2, "--arch gpt2 (RoPE has no table)"},
         {"checkpoint-every", o->out || !o->checkpoint_every, "-o DIR"},
         {"keep", o->out, "-o DIR"},
         {"val-every", o->val || !o->val_every, "validation data, -j GLOB"},
         {"val-batches", o->val, "validation data, -j GLOB"},
         {"reference", o->is_test, "test_gpt_cp"},
-        {"dump-grads", o->steps != 0, "a step, -x 1 or more"},
+        {"dump-grads", o->steps != 0 && !o->eval, "a step, -x 1 or more and no --eval"},
+        {"eval", o->val || samples || !o->eval, "validation data, -j GLOB, or a prompt"},
+        {"prompt", !options_given(o, "prompt-file"), "to be the only prompt"},
+        {"sample-length", samples, "-s N or a prompt"},
+        {"temperature", samples, "-s N or a prompt"},
     };
     for (int i = 0; i < COUNT(rules); i++) {
         if (options_given(o, rules[i].flag) && !rules[i].applies) {
             fail("--%s cannot apply: it needs %s", rules[i].flag, rules[i].needs);
         }
+    }
+}
+
+// The model and all the data must be for one tokenizer, which gives a new model its vocabulary.
+static void open_data(Options* o, Inputs* in) {
+    if (options_given(o, "prompt")) {
+        o->prompt_file = NULL;
+    } else if (o->prompt_file) {
+        o->prompt = NULL;
+    }
+    in->train = tokens_open(o->eval ? NULL : o->train);
+    in->val = tokens_open(o->val);
+    in->prompt = tokens_open(o->prompt_file);
+    Tokenizer* tokenizer = &in->tokenizer;
+    TokenStream* const streams[] = {&in->prompt, &in->val, &in->train};
+    tokenizer_note(tokenizer, &in->model.metadata, in->model.path);
+    for (int i = 0; i < COUNT(streams); i++) {
+        tokenizer_note_stream(tokenizer, streams[i]);
+    }
+    if (!in->model.file && !options_given(o, "vocab")) {
+        o->vocab = max64(o->vocab, tokenizer_number(tokenizer, "tokenizer_size", 0));
+    }
+    for (int i = 0; i < COUNT(streams); i++) {
+        streams[i]->vocab = o->vocab;
+    }
+    if (!options_given(o, "eot") && !in->resumes) {
+        const bool gpt2 = o->vocab == 50257 || o->vocab == 50304;
+        o->eot = tokenizer_number(tokenizer, "tokenizer_eot", gpt2 ? 50256 : 0);
+    }
+    if (o->tokenizer || settings_has_samples(o)) {
+        tokenizer_load(tokenizer, o->tokenizer, o->vocab);
+    }
+    if (o->prompt && (!tokenizer_is_bytes(tokenizer, o->vocab) || o->vocab < 256)) {
+        fail("--prompt is for a model of all 256 bytes; for this one, make a shard of the prompt "
+             "with data/prepare.py, and give it as --prompt-file");
+    }
+    if (in->prompt.count > 1 << 24) {
+        fail("--prompt-file %s has " N " tokens, and 16M is the limit", o->prompt_file,
+             in->prompt.count);
+    }
+}
+
+static void resolve_rope(Options* o, int64_t trained_length) {
+    o->rope_factor = o->rope_scaling ? o->rope_factor : 1;
+    if (o->rope_scaling != SCALING_LLAMA3) {
+        o->rope_length = 0;
+    } else if (o->rope_length <= 0) {
+        o->rope_length = trained_length ? trained_length : 8192;
     }
 }
 
@@ -122,10 +183,7 @@ static void resolve_model(Options* o) {
              ", or a model with RoPE (--arch gpt or llama)",
              o->seq_len, o->max_positions, o->max_positions);
     }
-    if (o->eot == UNSET) {
-        o->eot = o->vocab == 50257 || o->vocab == 50304 ? 50256 : 0;
-    }
-    if (o->eot >= o->vocab) {
+    if (o->eot < 0 || o->eot >= o->vocab) {
         fail("--eot " N " is outside the vocabulary; it must be below " N, o->eot, o->vocab);
     }
 }
@@ -176,21 +234,44 @@ static void resolve_batch(Options* o, int64_t ranks) {
         fail("-d " N " is not a multiple of -t " N "; try -d " N, o->tokens_per_step, o->seq_len,
              round_up(o->tokens_per_step, o->seq_len));
     }
+    if (o->val_batches == UNSET) {
+        o->val_batches = o->eval ? 0 : 20;
+    }
     if (o->loss_chunk == UNSET) {
         o->loss_chunk = clamp64((64 << 20) / o->vocab / 128 * 128, 128, 4096);
     }
 }
 
-bool settings_resolve(Options* o, Safetensors* source, int ranks) {
-    bool resumes = apply_source(o, source);
+void settings_resolve(Options* o, Inputs* in, int ranks) {
+    o->eval |= !o->train && !o->resume && (o->prompt || o->prompt_file);
+    in->resumes = apply_source(o, &in->model);
+    if (metadata_get(&in->model.metadata, "trained_length")) {
+        in->trained_length = (int64_t)checkpoint_number(&in->model, "trained_length");
+    }
     refuse_unused_flags(o);
+    if (!o->train && !o->is_test && !o->eval) {
+        fail("no training data; give -i FILE, or see --help");
+    }
+    if (o->eval && o->train) {
+        say("note: --eval trains nothing, so -i and the optimizer's flags play no part");
+    }
+    open_data(o, in);
+    resolve_rope(o, in->trained_length);
     resolve_model(o);
     resolve_mesh(o, ranks);
     resolve_batch(o, ranks);
-    if (!o->train && !o->is_test) {
-        fail("no training data; give -i FILE, or see --help");
-    }
-    return resumes;
+}
+
+void inputs_close(Inputs* in) {
+    safetensors_close(&in->model);
+    tokens_close(&in->train);
+    tokens_close(&in->val);
+    tokens_close(&in->prompt);
+    tokenizer_free(&in->tokenizer);
+}
+
+bool settings_has_samples(const Options* o) {
+    return o->sample_every || o->prompt || o->prompt_file;
 }
 
 BackendOptions settings_for_backend(const Options* o, void (*on_progress)(double flops)) {

@@ -3,10 +3,21 @@
 
 #include "backend.h"
 #include "options.h"
+#include "tokenizer.h"
 
-// Applies the preset or the file that the run starts from, works out the defaults that remain
-// (but for -x, which needs the data), and refuses what cannot run on `ranks` ranks.
-// Leaves that file open in `source`, if there is one, and returns whether the run resumes from it.
-bool settings_resolve(Options* o, Safetensors* source, int ranks);
+// The files that a run starts from. Those that it has not are empty.
+typedef struct {
+    Safetensors model;
+    bool resumes;            // from that file, rather than only taking its weights
+    int64_t trained_length;  // the longest row that those weights have seen
+    TokenStream train, val, prompt;
+    Tokenizer tokenizer;
+} Inputs;
 
+// Opens the inputs, applies the preset or the model file, works out the defaults that remain (but
+// for -x, which counts the data's rows), and refuses what cannot run on `ranks` ranks.
+void settings_resolve(Options* o, Inputs* inputs, int ranks);
+void inputs_close(Inputs* inputs);
+
+bool settings_has_samples(const Options* o);
 BackendOptions settings_for_backend(const Options* o, void (*on_progress)(double flops));

@@ -2,6 +2,7 @@
 // anything else is text, one token a byte.
 #include "tokens.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <glob.h>
 #include <sys/mman.h>
@@ -64,8 +65,17 @@ static void open_text(TokenFile* f) {
     bool utf16_ascii = f->count >= 8 && ((!s[1] && !s[3] && !s[5] && !s[7] && s[0] && s[2]) ||
                                          (!s[0] && !s[2] && !s[4] && !s[6] && s[1] && s[3]));
     if (utf16_mark || utf16_ascii) {
-        fail("%s is UTF-16 text; convert it with `iconv -f UTF-16 -t UTF-8`, or if it holds 16-bit "
-             "tokens, name it *.bin",
+        fail("%s is UTF-16 text;" PREPARE ", or if it holds 16-bit tokens, name it *.bin", f->path);
+    }
+    // Text has few control characters, though a NUL may part its documents.
+    const int64_t sniffed = min64(f->count, SNIFF_BYTES);
+    int64_t controls = 0;
+    for (int64_t i = 0; i < sniffed; i++) {
+        controls += s[i] < ' ' && !isspace(s[i]) && s[i] != '\033' && (s[i] || (i && !s[i - 1]));
+    }
+    if (controls > 4 + sniffed / 20) {
+        fail("%s is binary data, not text; if it holds 16-bit tokens name it *.bin, and if it is "
+             "text in another form," PREPARE,
              f->path);
     }
     if (f->count >= 3 && memcmp(s, "\xef\xbb\xbf", 3) == 0) {
@@ -134,8 +144,11 @@ static char** expand(char** paths, int* count, const char* pattern) {
     return paths;
 }
 
-TokenStream tokens_open(const char* patterns, int64_t vocab) {
-    TokenStream stream = {.vocab = vocab};
+TokenStream tokens_open(const char* patterns) {
+    TokenStream stream = {0};
+    if (!patterns) {
+        return stream;
+    }
     char** paths = host_alloc(0);
     char* list = text_format("%s", patterns);
     for (char *rest = list, *pattern; (pattern = strsep(&rest, "\n"));) {

@@ -18,8 +18,9 @@ typedef struct {
     int64_t count, vocab;
 } TokenStream;
 
-// `patterns` are paths or globs, one a line. The files that they name are sorted bytewise.
-TokenStream tokens_open(const char* patterns, int64_t vocab);
+// `patterns` are paths or globs, one a line, or NULL for none. The files that they name are sorted
+// bytewise. The caller sets `vocab`.
+TokenStream tokens_open(const char* patterns);
 TokenStream tokens_adopt(int32_t* tokens, int64_t count, int64_t vocab);  // and frees them later
 void tokens_close(TokenStream* stream);
 

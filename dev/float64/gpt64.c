@@ -280,14 +280,29 @@ static Node* norm(Row* row, const char* layer, Node* x) {
     return y;
 }
 
-// y += x, with each pair (i, i + half a head) turned by sign x position x theta^(-2i / head size).
+// The positions that it takes pair i to turn once.
+static double wavelength(const Gpt64Config* c, int64_t i) {
+    const double plain =
+        2 * M_PI * pow(c->rope_theta, 2.0 * (double)(i * c->heads) / (double)c->channels);
+    const double factor = c->rope_factor ? c->rope_factor : 1;
+    if (plain >= (double)c->rope_length) {
+        return plain * factor;
+    }
+    if (4 * plain <= (double)c->rope_length) {
+        return plain;
+    }
+    const double smooth = ((double)c->rope_length / plain - 1) / 3;
+    return plain / (smooth + (1 - smooth) / factor);
+}
+
+// y += x, with each pair (i, i + half a head) turned by its angle, times `sign`.
 static void add_turned(const Row* row, double* y, const double* x, int64_t width, double sign) {
     const Gpt64Config* c = &row->gpt->config;
     const int64_t size = c->channels / c->heads;
 #pragma omp parallel for
     for (int64_t t = 0; t < row->length; t++) {
         for (int64_t i = 0; i < size / 2; i++) {
-            double angle = sign * (double)t / pow(c->rope_theta, 2.0 * (double)i / (double)size);
+            double angle = sign * 2 * M_PI * (double)t / wavelength(c, i);
             for (int64_t a = t * width + i; a < (t + 1) * width; a += size) {
                 int64_t b = a + size / 2;
                 y[a] += x[a] * cos(angle) - x[b] * sin(angle);

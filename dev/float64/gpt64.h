@@ -14,9 +14,11 @@ typedef struct {
     int64_t layers, channels, heads, kv_heads, hidden, vocab;
     int64_t positions;  // rows of a learned table; 0 is RoPE
     double norm_eps, rope_theta;
-    int64_t window;     // 0 is none
-    int64_t eot;        // starts a document; negative is none
-    bool bf16_weights;  // compute with the master weights rounded to bf16
+    double rope_factor;   // slows RoPE down; 0 is not at all
+    int64_t rope_length;  // if given, by Llama 3's rule from that length; else linearly
+    int64_t window;       // 0 is none
+    int64_t eot;          // starts a document; negative is none
+    bool bf16_weights;    // compute with the master weights rounded to bf16
 } Gpt64Config;
 
 typedef struct {

@@ -38,7 +38,11 @@ def matrix():
         turns = itertools.islice(itertools.cycle(itertools.product(ARCHS, MASKS)), 5 * s, None)
         for (ranks, mesh), precision in itertools.product(MESHES, PRECISIONS):
             arch, mask = next(turns)
-            yield precision, ranks, f"{mesh} {scheme} {arch} {mask}"
+            yield (
+                precision,
+                ranks,
+                f"{mesh} {scheme} {arch} {mask} -r {(s + ranks + len(arch)) % 3}",
+            )
 
 
 @cases(*matrix())
@@ -77,6 +81,8 @@ SPECIAL = [
     (6, f"-t 131 -b 2 --cp 6 --ulysses 3 --cp-layout contiguous {MODEL} --window 30"),
     (6, "-t 131 --cp 6 --ulysses 2 --cp-scheme megatron --kv-heads 1 -z 1 -x 10"),
     (8, f"-t 131 -b 3 --cp 4 --ulysses 2 --tp 2 --sp --cp-scheme megatron --cp-comm p2p {MODEL}"),
+    (2, "-t 300 --cp 2 --rope-scaling linear --rope-factor 3"),
+    (2, "-t 300 --cp 2 --arch llama --rope-scaling llama3 --rope-factor 8 --rope-length 100"),
     (2, "-t 2500 --cp 2 --heads 1 --layers 1"),  # head size 128, and many tiles
     (2, "-t 1M --cp 2 --window 3 --layers 1 --channels 8 --heads 1 --hidden 8 --vocab 8"),  # RoPE
 ]
@@ -106,6 +112,7 @@ def random_case(seed):
         r.choice(ARCHS),
         r.choice(["", "--doc-mask"]),
         r.choice(["", f"--window {r.randint(1, length)}"]),
+        f"-r {r.randint(0, 2)} --loss-chunk {r.randint(5, 99)}",
     ]
     return tp * ulysses * ring * dp, " ".join(flags)
 
@@ -143,7 +150,13 @@ FAULTS = {
         "--cp 2",
     ),
     "a missing SP reduction": ("llmc/optimizer.c", "if (mesh->sp &&", "if (0 &&", 2, "--tp 2 --sp"),
-    "local RoPE positions": ("train_gpt_cp.cu", "= cp_token(&gpt->cp, i) %", "= i %", 2, "--cp 2"),
+    "local RoPE positions": (
+        "train_gpt_cp.cu",
+        "= cp_token(&gpt->cp, i) % pitch",
+        "= i % pitch",
+        2,
+        "--cp 2",
+    ),
     "a window one too long": ("llmc/cp/layout.c", "window + 1", "window", 1, "--window 500"),
 }
 

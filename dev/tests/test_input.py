@@ -57,7 +57,7 @@ def test_same_tokens_from(tmp, form):
     assert losses(tmp / "listed", *paths) == expected
     assert losses(tmp / "globbed", tmp / "data/*") == expected
     metadata, _ = read_safetensors(checkpoint(tmp / "listed", 7))
-    assert metadata["train"] == "\n".join(map(str, paths))
+    assert metadata["train"] == "\n".join(map(str, paths)).replace("\udcff", "\uf7ff")
     train("--resume -x 8 -o", tmp / "listed").succeeds()
 
 
@@ -106,7 +106,9 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n"
     ("wide.txt", "UTF-16", TEXT.decode().encode("utf-16")),
     ("wide-no-mark.txt", "UTF-16", TEXT.decode().encode("utf-16-le")),
     ("text.gz", "gunzip", gzip.compress(TEXT)),
-    ("tokens.npy", "NumPy", b"\x93NUMPY\1\0" + TEXT),
+    ("tokens.npy", "data/prepare.py", b"\x93NUMPY\1\0" + TEXT),
+    ("table.parquet", "data/prepare.py", b"PAR1\x15" + TEXT),
+    ("tokens.dat", "binary data", array.array("H", range(2000, 4000)).tobytes()),
 )
 def test_bad_data(tmp, name, phrase, content):
     (tmp / name).write_bytes(content)
@@ -204,6 +206,11 @@ def test_impossible_setting(tmp, ranks, flags, phrases):
     ("--eot 1", "--doc-mask"),
     ("--doc-mask --eot 256", "below 256"),
     ("--arch gpt2 --rope-theta 5", "learns its positions"),
+    ("--rope-scaling linear", "--rope-factor"),
+    ("--rope-factor 2", "--rope-scaling"),
+    ("--eval", "-j GLOB"),
+    ("-g 5", "-s N"),
+    ("--prompt a --prompt-file b", "only prompt"),
     ("--resume", "-o DIR"),
     ("-n 5", "-o DIR"),
     ("-v 5", "-j"),

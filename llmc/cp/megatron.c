@@ -11,9 +11,9 @@
 // for the backward pass. (Megatron's other transport, --cp-comm p2p, is ring.c.)
 #include "llmc/cp.h"
 
-void megatron_place(ContextParallel* cp, Arena* arena) {
-    cp->gathered.kv = TAKE(arena, floatX, cp->ring->size * cp->kv_count);
-    cp->gathered.dkv = TAKE(arena, float, cp->ring->size * cp->kv_count);
+void megatron_place(ContextParallel* cp, Arenas* memory) {
+    cp->gathered.kv = TAKE(&memory->lasting, floatX, cp->ring->size * cp->kv_count);
+    cp->gathered.dkv = TAKE(&memory->backward, float, cp->ring->size * cp->kv_count);
 }
 
 static void start_gathering(ContextParallel* cp, const floatX* kv) {

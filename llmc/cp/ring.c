@@ -11,13 +11,13 @@
 #include "llmc/cp.h"
 
 // With one member there is one step, and nothing to pass.
-void ring_place(ContextParallel* cp, Arena* arena) {
+void ring_place(ContextParallel* cp, Arenas* memory) {
     int64_t count = cp->ring->size > 1 ? cp->kv_count : 0;
     for (int i = 0; i < 2; i++) {
-        cp->passing.kv[i] = TAKE(arena, floatX, count);
-        cp->passing.dkv[i] = TAKE(arena, float, count);
+        cp->passing.kv[i] = TAKE(&memory->lasting, floatX, count);
+        cp->passing.dkv[i] = TAKE(&memory->backward, float, count);
     }
-    cp->passing.dkv_in = TAKE(arena, float, count);
+    cp->passing.dkv_in = TAKE(&memory->backward, float, count);
 }
 
 // The member whose block is here at this step.

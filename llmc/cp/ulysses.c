@@ -32,115 +32,109 @@ AttentionShape ulysses_shape(const ContextParallel* cp, int head_size) {
                             head_size,         group,   q.first % group};
 }
 
-void ulysses_place(ContextParallel* cp, Arena* arena) {
+void ulysses_place(ContextParallel* cp, Arenas* memory) {
     int64_t head = cp->tokens * cp->shape.head_size;  // elements of one head of this rank's tokens
     int64_t kv_copies = 0;
     for (int rank = 0; rank < cp->ulysses->size; rank++) {
         kv_copies += heads_of(cp, rank, cp->kv_heads).count;
     }
     int64_t head_bytes = max64(cp->heads * (int64_t)sizeof(floatX), kv_copies * 4);
-    cp->exchange.packed = TAKE(arena, char, head* head_bytes);
-    cp->exchange.local.q = TAKE(arena, floatX, head * cp->heads);
-    cp->exchange.local.kv = TAKE(arena, floatX, 2 * head * cp->kv_heads);
-    cp->exchange.local_dkv = TAKE(arena, float, 2 * head * cp->kv_heads);
-    cp->exchange.held_x = TAKE(arena, floatX, cp->q_count);
-    cp->exchange.held_delta = TAKE(arena, float, cp->shape.tokens * cp->shape.heads);
+    cp->exchange.packed = TAKE(&memory->lasting, char, (head * head_bytes));
+    cp->exchange.local.q = TAKE(&memory->lasting, floatX, head * cp->heads);
+    cp->exchange.local.kv = TAKE(&memory->lasting, floatX, 2 * head * cp->kv_heads);
+    cp->exchange.local_dkv = TAKE(&memory->backward, float, 2 * head * cp->kv_heads);
+    cp->exchange.held_x = TAKE(&memory->lasting, floatX, cp->q_count);
+    cp->exchange.held_delta = TAKE(&memory->backward, float, cp->shape.tokens * cp->shape.heads);
 }
 
-// What one all-to-all moves: `total` heads a token, of `bytes` each. Towards each rank, the local
-// side has our tokens of that rank's heads, and the held side has that rank's tokens of our heads.
+// One all-to-all moves `total` heads a token, of `bytes` each. Towards each rank, the local side
+// has our tokens of that rank's heads, and the held side has that rank's tokens of our heads.
 typedef struct {
-    int total;
-    int64_t bytes;
-    int64_t local_bytes[MAX_HEADS], held_bytes[MAX_HEADS];
-} Exchange;
+    int64_t local[MAX_HEADS], held[MAX_HEADS];
+} Pieces;
 
-static void plan_exchange(Exchange* e, const ContextParallel* cp, int total, int64_t bytes) {
-    e->total = total;
-    e->bytes = bytes;
+static Pieces pieces_of(const ContextParallel* cp, int total, int64_t bytes) {
+    Pieces pieces;
     for (int rank = 0; rank < cp->ulysses->size; rank++) {
-        e->local_bytes[rank] = cp->tokens * heads_of(cp, rank, total).count * bytes;
-        e->held_bytes[rank] = cp->tokens * heads_of(cp, cp->ulysses->rank, total).count * bytes;
+        pieces.local[rank] = cp->tokens * heads_of(cp, rank, total).count * bytes;
+        pieces.held[rank] = cp->tokens * heads_of(cp, cp->ulysses->rank, total).count * bytes;
     }
+    return pieces;
 }
 
 // local -> held. The ranks hold consecutive tokens, so the pieces arrive already in order.
-static void scatter(ContextParallel* cp, void* held, const void* local, const Exchange* e) {
+static void scatter(ContextParallel* cp, void* held, const void* local, int total, int64_t bytes) {
     char* piece = cp->exchange.packed;
     for (int rank = 0; rank < cp->ulysses->size; rank++) {
-        Heads heads = heads_of(cp, rank, e->total);
-        const char* columns = (const char*)local + heads.first * e->bytes;
-        int64_t width = heads.count * e->bytes;
-        copy_rows(piece, width, columns, e->total * e->bytes, width, cp->tokens);
+        Heads heads = heads_of(cp, rank, total);
+        const char* columns = (const char*)local + heads.first * bytes;
+        int64_t width = heads.count * bytes;
+        copy_rows(piece, width, columns, total * bytes, width, cp->tokens);
         piece += width * cp->tokens;
     }
-    comm_all_to_all(cp->ulysses, held, e->held_bytes, cp->exchange.packed, e->local_bytes);
+    const Pieces pieces = pieces_of(cp, total, bytes);
+    comm_all_to_all(cp->ulysses, held, pieces.held, cp->exchange.packed, pieces.local);
     comm_wait();
 }
 
-// held -> local. With `add`, the data are floats, and are added to `local`.
-static void gather(ContextParallel* cp, void* local, const void* held, const Exchange* e,
-                   bool add) {
-    comm_all_to_all(cp->ulysses, cp->exchange.packed, e->local_bytes, held, e->held_bytes);
+enum { COPY, ADD_FLOATS };
+
+// held -> local.
+static void gather(ContextParallel* cp, void* local, const void* held, int total, int64_t bytes,
+                   int mode) {
+    const Pieces pieces = pieces_of(cp, total, bytes);
+    comm_all_to_all(cp->ulysses, cp->exchange.packed, pieces.local, held, pieces.held);
     comm_wait();
     const char* piece = cp->exchange.packed;
     for (int rank = 0; rank < cp->ulysses->size; rank++) {
-        Heads heads = heads_of(cp, rank, e->total);
-        char* columns = (char*)local + heads.first * e->bytes;
-        int64_t width = heads.count * e->bytes;
-        int64_t pitch = e->total * e->bytes;
-        if (add) {
-            add_rows((float*)columns, pitch / 4, (const float*)piece, width / 4, width / 4,
+        Heads heads = heads_of(cp, rank, total);
+        char* columns = (char*)local + heads.first * bytes;
+        int64_t width = heads.count * bytes;
+        if (mode == ADD_FLOATS) {
+            add_rows((float*)columns, total * bytes / 4, (const float*)piece, width / 4, width / 4,
                      cp->tokens);
         } else {
-            copy_rows(columns, pitch, piece, width, width, cp->tokens);
+            copy_rows(columns, total * bytes, piece, width, width, cp->tokens);
         }
         piece += width * cp->tokens;
     }
 }
 
-void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner) {
-    const int64_t head_size = cp->shape.head_size;
-    const int64_t local_v = cp->tokens * cp->kv_heads * head_size;  // where V starts in kv
+// Q, K and V go to the ranks that hold their heads...
+void ulysses_distribute(ContextParallel* cp, const CpLayer* layer) {
+    const int64_t head = cp->shape.head_size * (int64_t)sizeof(floatX);
+    const int64_t local_v = cp->tokens * cp->kv_heads * cp->shape.head_size;  // where V starts
     const int64_t held_v = cp->kv_count / 2;
-    Exchange q;
-    Exchange kv;
-    plan_exchange(&q, cp, cp->heads, head_size * (int64_t)sizeof(floatX));
-    plan_exchange(&kv, cp, cp->kv_heads, head_size * (int64_t)sizeof(floatX));
+    scatter(cp, layer->held.q, layer->local.q, cp->heads, head);
+    scatter(cp, layer->held.kv, layer->local.kv, cp->kv_heads, head);
+    scatter(cp, layer->held.kv + held_v, layer->local.kv + local_v, cp->kv_heads, head);
+}
 
-    scatter(cp, layer->held.q, layer->local.q, &q);
-    scatter(cp, layer->held.kv, layer->local.kv, &kv);
-    scatter(cp, layer->held.kv + held_v, layer->local.kv + local_v, &kv);
-
+// ...and the output comes back to the ranks that hold its tokens.
+void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer, RingForward* inner) {
+    const int64_t head = cp->shape.head_size * (int64_t)sizeof(floatX);
     inner(cp, layer);
-
     cast_to_x(cp->exchange.held_x, cp->out, cp->q_count);
-    gather(cp, out, cp->exchange.held_x, &q, false);
+    gather(cp, out, cp->exchange.held_x, cp->heads, head, COPY);
 }
 
 // The same in reverse. Sending delta, a float a head, saves keeping a second copy of the output.
 void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const CpLayer* layer,
                       RingBackward* inner) {
-    const int64_t head_size = cp->shape.head_size;
-    const int64_t local_v = cp->tokens * cp->kv_heads * head_size;
-    const int64_t held_v = cp->kv_count / 2;
-    Exchange q;
-    Exchange delta;
-    Exchange dkv;
-    plan_exchange(&q, cp, cp->heads, head_size * (int64_t)sizeof(floatX));
-    plan_exchange(&delta, cp, cp->heads, sizeof(float));
-    plan_exchange(&dkv, cp, cp->kv_heads, head_size * (int64_t)sizeof(float));
-
-    scatter(cp, cp->exchange.held_x, dout, &q);
-    scatter(cp, cp->exchange.held_delta, cp->delta, &delta);
+    const int64_t head = cp->shape.head_size * (int64_t)sizeof(floatX);
+    scatter(cp, cp->exchange.held_x, dout, cp->heads, head);
+    scatter(cp, cp->exchange.held_delta, cp->delta, cp->heads, sizeof(float));
 
     inner(cp, cp->exchange.held_x, cp->exchange.held_delta, layer);
 
     cast_to_x(cp->exchange.held_x, cp->dq, cp->q_count);
-    gather(cp, dqkv.q, cp->exchange.held_x, &q, false);
+    gather(cp, dqkv.q, cp->exchange.held_x, cp->heads, head, COPY);
+
+    const int64_t float_head = cp->shape.head_size * (int64_t)sizeof(float);
+    const int64_t local_v = cp->tokens * cp->kv_heads * cp->shape.head_size;
     float* sum = cp->exchange.local_dkv;
     device_fill(sum, 0, 2 * local_v * (int64_t)sizeof(float));
-    gather(cp, sum, cp->dkv, &dkv, true);
-    gather(cp, sum + local_v, cp->dkv + held_v, &dkv, true);
+    gather(cp, sum, cp->dkv, cp->kv_heads, float_head, ADD_FLOATS);
+    gather(cp, sum + local_v, cp->dkv + cp->kv_count / 2, cp->kv_heads, float_head, ADD_FLOATS);
     cast_to_x(dqkv.kv, sum, 2 * local_v);
 }

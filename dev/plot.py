@@ -1,0 +1,67 @@
+"""Plots loss, speed and loss by position from the log.jsonl of one or more runs."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+try:
+    from figures import figure, label_powers_of_two, save
+except ImportError as missing:
+    sys.exit(f"error: {missing}; run `make python`, and then `. .venv/bin/activate`")
+
+PANELS = {"loss": "Loss (dots: validation)", "tokens_per_s": "Tokens a second"}
+PANELS["by_position"] = "Loss by position"
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    path = folder if folder.is_file() else folder / "log.jsonl"
+    try:
+        # What follows the last line end is a line that a running job is still writing.
+        lines = path.read_text("utf-8-sig").split("\n")[:-1]
+        rows = [json.loads(line) for line in lines if line.strip()]
+        if not all(isinstance(row, dict) and "step" in row for row in rows):
+            raise ValueError("a line has no step")
+        return rows
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot read {path} as the log of a run with -o: {error}")
+
+
+def draw(axes: Any, key: str, log: list[dict[str, Any]], **style: str) -> None:
+    def series(name: str) -> tuple[list[int], list[Any]]:
+        rows = [row for row in log if name in row]
+        return [row["step"] for row in rows], [row[name] for row in rows]
+
+    steps, values = series(key)
+    if values and key == "by_position":
+        axes.plot([b["end"] for b in values[-1]], [b["loss"] for b in values[-1]], "o-", **style)
+        label_powers_of_two(axes, "tokens of context, up to")
+    elif values:
+        axes.plot(steps, values, "-" if len(steps) > 1 else "x", **style)
+        axes.set_xlabel("step")
+        if key == "loss":
+            axes.plot(*series("val_loss"), "o", color=style["color"], markeredgecolor="black")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("--out", type=Path, help="[plot.png in the first DIR]")
+    args = parser.parse_args()
+    logs = {folder: read_log(folder) for folder in args.folders}
+    keys = [key for key in PANELS if any(key in row for log in logs.values() for row in log)]
+    if not keys:
+        sys.exit("error: these logs have no step or evaluation yet")
+    canvas, panels = figure(len(keys), height=3.4)
+    for key, axes in zip(keys, panels):
+        for i, (folder, log) in enumerate(logs.items()):
+            draw(axes, key, log, label=str(folder), color=f"C{i}")
+        axes.set(title=PANELS[key], ylabel="" if key == "tokens_per_s" else "nats a token")
+        axes.legend()
+    first = args.folders[0]
+    save(canvas, args.out or (first.parent if first.is_file() else first) / "plot.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""data/prepare.py and dev/plot.py."""
+
+import argparse
+import bz2
+import gzip
+import io
+import json
+import lzma
+import random
+import struct
+import sys
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import tokenizers
+from harness import ROOT, SMALL, cases, checkpoint, read_safetensors, run, source_text, train
+from tokenizers import decoders, normalizers, pre_tokenizers
+from tools_models import ONE_AT_A_TIME, convert, refusal, tool, transformers
+
+sys.path.insert(0, str(ROOT / "data"))
+import prepare  # noqa: E402
+
+DOCUMENTS = ["Née “Verona”, €5.\nSecond line.\n", "Another one\n\n", "A third…"]
+TEXT = DOCUMENTS[0]
+
+
+def prepared(folder, *words, tokenizer="bytes"):
+    return tool("data/prepare.py", *words, "--tokenizer", tokenizer, "--out", folder)
+
+
+def tokens_in(folder, split="train"):
+    tokens = []
+    for path in sorted(folder.glob(f"{split}_*.bin")):
+        magic, _, count = struct.unpack_from("<3i", path.read_bytes())
+        ids = np.fromfile(path, {20240520: "<u2", 20240801: "<u4"}[magic], offset=1024).tolist()
+        assert len(ids) == count
+        tokens += ids
+    return tokens
+
+
+def as_bytes(documents):
+    return [byte for text in documents for byte in b"\0" + text.encode()]
+
+
+def lines(field="text", end="\n", **others):
+    return "".join(json.dumps(others | {field: d}, ensure_ascii=False) + end for d in DOCUMENTS)
+
+
+def written(write, *args):
+    write(*args, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+TABLE = pyarrow.table({"id": list("abc"), "text": DOCUMENTS})
+ONE = {
+    "a plain.txt": TEXT.encode(),
+    "windows.txt": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "wide.txt": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "unmarked.txt": TEXT.encode("utf-16-be"),
+    "text.bin": TEXT.encode(),
+    "a.txt.gz": gzip.compress(TEXT.encode()),
+    "a.bz2": bz2.compress(TEXT.encode()),
+    "ids.npy": written(lambda stream: np.save(stream, list(TEXT.encode()))),
+}
+SEVERAL = {
+    "a.jsonl": lines(id="x").encode(),
+    "blank lines.JSONL": lines(end="\r\n \r\n").encode("utf-8-sig"),
+    "wide.jsonl": lines().encode("utf-16"),
+    "other field.jsonl.xz": lzma.compress(lines("content", id=1).encode()),
+    "a.jsonl.zst": pyarrow.compress(lines().encode(), "zstd", asbytes=True),
+    "a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=1).encode(),
+    "a.parquet": written(pyarrow.parquet.write_table, TABLE),
+}
+
+
+@cases(*ONE, *SEVERAL)
+def test_same_tokens_from(tmp, name):
+    (tmp / name).write_bytes((ONE | SEVERAL)[name])
+    assert "val split is empty" in prepared(tmp / "out", tmp / name).succeeds().err
+    assert tokens_in(tmp / "out") == as_bytes([TEXT] if name in ONE else DOCUMENTS)
+
+
+@cases(
+    ("old.txt", "--encoding windows-1252", TEXT.encode("cp1252"), True),
+    ("two.jsonl", "--field", lines("body", title="x").encode(), True),
+    ("bad.jsonl", "line 4 is not", lines().encode() + b'{"text": "cut', False),
+    ("cut.gz", "cannot read", gzip.compress(random.Random(0).randbytes(9999).hex().encode())[:-99]),
+    ("noise", "binary data", random.Random(0).randbytes(999)),
+    ("empty.txt", "no text", b""),
+    ("big.npy", "ids from 1 to 256", written(lambda stream: np.save(stream, [1, 256]))),
+)
+def test_says_why_not(tmp, name, phrase, content, can_be_read=False):
+    (tmp / name).write_bytes(content)
+    result = prepared(tmp / "out", tmp / name)
+    assert result.status == 1 and phrase in result.err and "Traceback" not in result.err, result
+    assert not list((tmp / "out").iterdir())
+    if can_be_read:
+        prepared(
+            tmp / "out", tmp / name, "--encoding windows-1252" * ("old" in name), "--field body"
+        ).succeeds()
+        assert tokens_in(tmp / "out")[: len(as_bytes([TEXT]))] == as_bytes([TEXT])
+
+
+def test_folders_splits_and_shards(tmp):
+    texts = [f"document {i} " * (i + 1) for i in range(10)]
+    (tmp / "in/sub").mkdir(parents=True)
+    (tmp / "in/.DS_Store").write_bytes(bytes(99))
+    for i, text in enumerate(texts):
+        (tmp / f"in/sub/{i}.txt").write_text(text)
+    out = prepared(tmp / "out", tmp / "in", "--val-fraction 0.2 --shard-size 100").succeeds().out
+    assert tokens_in(tmp / "out", "val") == as_bytes(texts[4::5])
+    assert tokens_in(tmp / "out") == as_bytes(texts[:4] + texts[5:9])
+    assert "in 8 documents" in out and "64 to 127 tokens long" in out, out
+    prepared(tmp / "out", tmp / "in").refuses("there already")
+    prepared(tmp / "cut", source_text(tmp), "--cut 1K --val", tmp / "in/sub/0*").succeeds()
+    pieces = bytes(tokens_in(tmp / "cut")).split(b"\0")
+    assert b"".join(pieces) == source_text(tmp).read_bytes() and max(map(len, pieces)) <= 1024
+
+
+def test_data_set(tmp):
+    (tmp / "set").mkdir()
+    (tmp / "set/train.jsonl").write_text(lines())
+    (tmp / "set/validation.jsonl").write_text('{"text": "held out"}\n')
+    prepared(tmp / "out", [f"hf:{tmp}/set", "--val", f"hf:{tmp}/set"]).succeeds()
+    assert tokens_in(tmp / "out") == as_bytes(DOCUMENTS)
+    assert tokens_in(tmp / "out", "val") == as_bytes(["held out"])
+
+
+def test_memory_does_not_grow_with_a_document(tmp):
+    def peak(length):
+        words = "data/prepare.py", source_text(tmp, length), "--out", tmp / str(length)
+        # From a small parent, since a process starts with its parent's peak.
+        script = "import runs, sys; print(runs.measure(sys.argv[1:])[1])"
+        command = [sys.executable, "-c", script, sys.executable, *words, "--tokenizer=bytes"]
+        return float(run(command, env={"PYTHONPATH": "dev"}).succeeds().out)
+
+    assert peak(40 << 20) < peak(2 << 20) + 10
+
+
+def trained_tokenizer(folder, kind, extra=0):
+    """GPT-2's kind, or Llama 2's, which puts a space before whatever it is given."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    special, alphabet = ["<end>"], []
+    if kind == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    else:
+        spaces = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
+        tokenizer.normalizer, tokenizer.decoder = (
+            normalizers.Sequence([*spaces]),
+            decoders.Metaspace(),
+        )
+    settings = {"special_tokens": special, "initial_alphabet": alphabet, "show_progress": False}
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, **settings)
+    tokenizer.train_from_iterator(source_text(folder).read_text().splitlines(True), trainer)
+    tokenizer.add_tokens([f"<extra {i}>" for i in range(extra)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>"
+    ).save_pretrained(folder / kind)
+    return folder / kind, tokenizer
+
+
+def prepare_here(out, text, tokenizer):
+    defaults = dict.fromkeys(["eot", "field", "config", "cut", "max_tokens", "split"])
+    settings = {"encoding": "utf-8", "val": [], "val_fraction": 0, "shard_size": 1 << 20}
+    out.mkdir()
+    args = argparse.Namespace(inputs=[str(text)], tokenizer=str(tokenizer), **defaults, **settings)
+    prepare.prepare(args, out)
+    return out
+
+
+@cases(("byte-level", 0), ("spaces", 0), ("byte-level", 66000))
+def test_a_long_document_has_the_tokens_of_the_whole(tmp, kind, extra):
+    folder, tokenizer = trained_tokenizer(tmp, kind, extra)
+    code = source_text(tmp, 300000).read_text()
+    text = code + "漢字" * 50000 + "".join(code.split()) + "<extra 65999>"
+    (tmp / "long").write_text(text)
+    assert tokens_in(prepare_here(tmp / "out", tmp / "long", folder)) == [
+        0,
+        *tokenizer.encode(text).ids,
+    ]
+
+
+def test_the_tokenizer_goes_with_the_model(tmp):
+    (tmp / "text").write_text("漢 " + source_text(tmp).read_text())
+    (tmp / "prompt").write_text("static 漢字 é")
+    ours, other = (trained_tokenizer(tmp, kind)[0] for kind in ("byte-level", "spaces"))
+
+    def shards(*args):
+        return prepare_here(*args) / "train_000000.bin"
+
+    data, wrong = shards(tmp / "a", tmp / "text", ours), shards(tmp / "b", tmp / "text", other)
+    prompt = "--prompt-file", shards(tmp / "p", tmp / "prompt", ours)
+    out = train("-i", data, SMALL, "-t 32 -x 1 -o", tmp / "run", *prompt).succeeds().out
+    assert "vocabulary 600" in out and "\n<end>static 漢字 é" in out, out
+    model = checkpoint(tmp / "run", 1)
+    assert read_safetensors(model)[0]["tokenizer_name"] == str(ours)
+
+    train("-e", model, "-i", wrong).refuses("byte-level", "spaces", "data/prepare.py")
+    train("-e", model, "-i", tmp / "text").refuses("'bytes'", "byte-level")
+    train("-i", data, "-j", wrong).refuses("byte-level", "spaces")
+    train("-e", model, "--prompt x").refuses("--prompt-file")
+    train("-e", model, "-i", wrong.rename(tmp / "bare.bin"), "-x 1").succeeds()
+
+    ours.rename(tmp / "moved")
+    with refusal("differs"):
+        convert.export_model(model, tmp / "never", str(other))
+    with ONE_AT_A_TIME:
+        convert.export_model(model, tmp / "out", None)
+    encoded = transformers.AutoTokenizer.from_pretrained(tmp / "out").encode("static 漢字 é")
+    assert [0, *encoded] == tokens_in(tmp / "p")
+
+
+def test_plot(tmp):
+    text = source_text(tmp, 999)
+    train("-i", text, "-j", text, SMALL, "-t 32 -x 3 -o", tmp / "a").succeeds()
+    train("--eval -j", text, "-e", checkpoint(tmp / "a", 3), "-o", tmp / "b").succeeds()
+    tool("dev/plot.py", tmp / "a", tmp / "b", "--out", tmp / "plot.svg").succeeds()
+    for title in ("Loss (dots", "Tokens a second", "Loss by position"):
+        assert title in (tmp / "plot.svg").read_text()
+    tool("dev/plot.py", tmp).refuses("log.jsonl")

@@ -1,0 +1,231 @@
+"""The trainer's safetensors files, and the same models as `transformers` describes them."""
+
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "data"))
+try:
+    import safetensors.torch
+    import torch
+    import transformers
+    from vocabulary import Problem, first_line
+except ImportError as missing:
+    sys.exit(f"error: {missing}; run `make python`, and then `. .venv/bin/activate`")
+
+Settings = dict[str, str]  # a file's metadata
+Tensors = dict[str, Any]
+ARCHS = {"gpt2": "gpt2", "starcoder2": "gpt", "llama": "llama"}  # by their model_type
+
+# Our flag, and its name in the config of GPT-2, Starcoder2 and Llama.
+FLAGS = {
+    "layers": ("n_layer", "num_hidden_layers", "num_hidden_layers"),
+    "channels": ("n_embd", "hidden_size", "hidden_size"),
+    "heads": ("n_head", "num_attention_heads", "num_attention_heads"),
+    "kv-heads": ("n_head", "num_key_value_heads", "num_key_value_heads"),
+    "hidden": ("n_inner", "intermediate_size", "intermediate_size"),
+    "vocab": ("vocab_size",) * 3,
+    "norm-eps": ("layer_norm_epsilon", "norm_epsilon", "rms_norm_eps"),
+}
+# What their configs must say. The first value is the one that an export writes.
+GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
+FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", *GELU),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "add_cross_attention": (False,),
+    },
+    "gpt": {"hidden_act": GELU, "use_bias": (True,)},
+    "llama": {"hidden_act": ("silu",), "attention_bias": (False,), "mlp_bias": (False,)},
+}
+# Our layer, and its name in GPT-2 and in the other two. GPT-2 has Q, K and V in one.
+LAYERS = {
+    "tokens": ("wte", "embed_tokens"),
+    "positions": ("wpe", ""),
+    "attention_norm": ("ln_1", "input_layernorm"),
+    "q": ("attn.c_attn", "self_attn.q_proj"),
+    "k": ("attn.c_attn", "self_attn.k_proj"),
+    "v": ("attn.c_attn", "self_attn.v_proj"),
+    "attention_out": ("attn.c_proj", "self_attn.o_proj"),
+    "mlp_norm": ("ln_2", "post_attention_layernorm"),
+    "gate": ("", "mlp.gate_proj"),
+    "up": ("mlp.c_fc", "mlp.up_proj"),
+    "down": ("mlp.c_proj", "mlp.down_proj"),
+    "final_norm": ("ln_f", "norm"),
+}
+
+
+def exact(value: float) -> str:
+    """As the trainer writes a number."""
+    return next(text for digits in (15, 16, 17) if float(text := f"{value:.{digits}g}") == value)
+
+
+def crc(tensor: Any, start: int = 0) -> int:
+    return zlib.crc32(tensor.contiguous().numpy(), start)
+
+
+def metadata_crc(settings: Settings) -> str:
+    pairs = (f"{key}={value}" for key, value in settings.items() if key != "crc32")
+    stray = {0xF700 + byte: 0xDC00 + byte for byte in range(128, 256)}
+    encoded = (pair.translate(stray).encode(errors="surrogateescape") for pair in pairs)
+    return f"{sum(map(zlib.crc32, encoded)) % 2**32:08x}"
+
+
+def read(path: Path) -> tuple[Settings, Tensors]:
+    """Leaves out the optimizer's moments."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            settings = file.metadata() or {}
+            if settings.get("gpt_cp_version") != "1":
+                raise Problem(f"{path} is not one of train_gpt_cp's files, in format version 1")
+            tensors = {name: file.get_tensor(name) for name in names(settings)}
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise Problem(f"cannot read {path}: {first_line(error)}") from error
+    if "crc32" in settings:
+        sums = {f"crc32.{name}": f"{crc(tensor):08x}" for name, tensor in tensors.items()}
+        for key, value in (sums | {"crc32": metadata_crc(settings)}).items():
+            if settings.get(key) != value:
+                raise Problem(f"{path} is damaged: its checksum {key} does not match")
+    return {key: value for key, value in settings.items() if not key.startswith("crc32")}, tensors
+
+
+def write(path: Path, content: str, settings: Settings, tensors: Tensors) -> None:
+    tensors = {name: tensor.float().contiguous().clone() for name, tensor in tensors.items()}
+    settings = settings | {"gpt_cp_version": "1", "gpt_cp_content": content}
+    settings |= {f"crc32.{name}": f"{crc(tensor):08x}" for name, tensor in tensors.items()}
+    partial = path.with_name(f"{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.write_bytes(
+        safetensors.torch.save(tensors, settings | {"crc32": metadata_crc(settings)})
+    )
+    partial.replace(path)
+    print(f"wrote {path}")
+
+
+def names(settings: Settings) -> list[str]:
+    """The model's tensors, in the trainer's order."""
+    llama = settings["arch"] == "llama"
+    block = [layer for layer in list(LAYERS)[2:-1] if llama or layer != "gate"]
+    layers = [f"blocks.{n}.{layer}" for n in range(int(settings["layers"])) for layer in block]
+    kinds = ["weight"] if llama else ["weight", "bias"]
+    return (
+        ["tokens.weight"]
+        + ["positions.weight"] * (settings["arch"] == "gpt2")
+        + [f"{layer}.{kind}" for layer in [*layers, "final_norm"] for kind in kinds]
+        + ["head.weight"] * int(settings["untied"])
+    )
+
+
+def their_name(name: str, arch: str) -> str:
+    *block, layer, kind = name.split(".")
+    if layer == "head":
+        return "lm_head.weight"
+    if arch == "gpt2":
+        return f"transformer.{f'h.{block[1]}.' if block else ''}{LAYERS[layer][0]}.{kind}"
+    theirs = LAYERS[layer][1]
+    if arch == "gpt":
+        theirs = theirs.replace("up_proj", "c_fc").replace("down_proj", "c_proj")
+    return f"model.{f'layers.{block[1]}.' if block else ''}{theirs}.{kind}"
+
+
+def is_transposed(name: str, arch: str, tensor: Any) -> bool:
+    """GPT-2 keeps its blocks' matrices as (inputs, outputs)."""
+    return arch == "gpt2" and name.startswith("blocks.") and tensor.ndim == 2
+
+
+def to_transformers(settings: Settings, tensors: Tensors) -> Tensors:
+    arch = settings["arch"]
+    parts: dict[str, list[Any]] = {}
+    for name in names(settings):
+        tensor = tensors[name].T if is_transposed(name, arch, tensors[name]) else tensors[name]
+        parts.setdefault(their_name(name, arch), []).append(tensor)
+    return {name: torch.cat(pieces, -1).contiguous() for name, pieces in parts.items()}
+
+
+def from_transformers(settings: Settings, state: Tensors) -> Tensors:
+    arch, tensors = settings["arch"], {}
+    for name in names(settings):
+        tensor = state[their_name(name, arch)].detach()
+        if "c_attn" in their_name(name, arch):
+            tensor = tensor.chunk(3, -1)["qkv".index(name.split(".")[2])]
+        tensors[name] = tensor.T if is_transposed(name, arch, tensor) else tensor
+    return tensors
+
+
+def dropouts(config: Any) -> list[str]:
+    return [key for key in config.to_dict() if key.endswith(("dropout", "pdrop"))]
+
+
+def to_config(settings: Settings) -> Any:
+    arch, window = settings["arch"], int(settings["window"])
+    if arch == "gpt2" and settings["kv-heads"] != settings["heads"]:
+        raise Problem(
+            f"GPT2 in transformers has no grouped heads: --kv-heads {settings['kv-heads']}"
+        )
+    if window and arch != "gpt":
+        raise Problem(f"{arch} in transformers has no sliding window: --window {window}")
+    column = list(ARCHS.values()).index(arch)
+    values: dict[str, Any] = {key: allowed[0] for key, allowed in FIXED[arch].items()}
+    for flag, keys in FLAGS.items():
+        values[keys[column]] = float(settings[flag]) if flag == "norm-eps" else int(settings[flag])
+    values["tie_word_embeddings"] = settings["untied"] == "0"
+    values["bos_token_id"] = values["eos_token_id"] = int(
+        settings.get("tokenizer_eot", settings.get("eot", 0))
+    )
+    if arch == "gpt2":
+        values["n_positions"] = int(settings["max-positions"])
+    else:
+        values["max_position_embeddings"] = int(settings.get("trained_length", settings["seq-len"]))
+        rope: dict[str, Any] = {"rope_type": "default", "rope_theta": float(settings["rope-theta"])}
+        if settings["rope-scaling"] != "none":
+            rope |= {
+                "rope_type": settings["rope-scaling"],
+                "factor": float(settings["rope-factor"]),
+            }
+        if settings["rope-scaling"] == "llama3":
+            rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            rope["original_max_position_embeddings"] = int(settings["rope-length"])
+        values["rope_parameters"] = rope
+    if arch == "gpt":
+        values["sliding_window"] = window or None
+    config = transformers.AutoConfig.for_model(list(ARCHS)[column], **values)
+    config.update(dict.fromkeys(dropouts(config), 0.0))
+    return config
+
+
+def require(said: dict[str, Any], allowed: dict[str, tuple[Any, ...]]) -> None:
+    for key, values in allowed.items():
+        if said.get(key) is not None and said[key] not in values:
+            options = " or ".join(map(str, dict.fromkeys(values)))
+            raise Problem(f"the model has {key} = {said[key]}, and the trainer has only {options}")
+
+
+def from_config(config: Any) -> Settings:
+    said = config.to_dict()
+    require(said, {"model_type": tuple(ARCHS), "quantization_config": ("unquantized weights",)})
+    arch, column = ARCHS[said["model_type"]], list(ARCHS).index(said["model_type"])
+    values = {flag: said[keys[column]] for flag, keys in FLAGS.items()}
+    values["hidden"] = values["hidden"] or 4 * values["channels"]
+    size = values["channels"] // values["heads"]
+    require(said, FIXED[arch] | {"head_dim": (size,)})
+    if size % 8 or size > 128:
+        raise Problem(f"the model's head size is {size}; the trainer has multiples of 8 up to 128")
+    rope = said.get("rope_parameters") or {}
+    require(rope, {"rope_type": ("default", "linear", "llama3"), "partial_rotary_factor": (1,)})
+    require(rope, {"low_freq_factor": (1,), "high_freq_factor": (4,)})
+    scaling = rope.get("rope_type", "default").replace("default", "none")
+    length = config.max_position_embeddings
+    values |= {
+        "max-positions": length if arch == "gpt2" else 0,
+        "untied": not config.tie_word_embeddings,
+        "rope-theta": rope.get("rope_theta", 10000),
+        "rope-factor": 1 if scaling == "none" else rope["factor"],
+        "rope-length": rope["original_max_position_embeddings"] if scaling == "llama3" else 0,
+        "window": (said.get("sliding_window") or 0) if arch == "gpt" else 0,
+        "seq-len": length,
+        "trained_length": length,
+    }
+    texts = {flag: exact(value) for flag, value in values.items()}
+    return texts | {"arch": arch, "rope-scaling": scaling}
