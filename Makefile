@@ -2,6 +2,7 @@
 # make demo [DATA=file]                          train up to 128K context under mpirun
 # make lessons, make compare                     the guide's programs
 # make test                                      the tests; also test-gpusim, test-tools and test-long
+# make install PREFIX=dir, make dist
 # make lint, make format, make bench, make pictures, make python, make clean
 #
 # Plain `make` installs nothing. docs/building.md lists the variables.
@@ -47,7 +48,7 @@ DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c
     dev/lessons/wall.c)
 
 .PHONY: all programs dev-programs toolchain mpi demo test test-long test-gpusim test-tools bench lint format clean \
-    lessons compare pictures python flags
+    lessons compare pictures python flags install dist test-sanitized
 .SECONDARY:
 
 all: programs
@@ -62,6 +63,9 @@ $(BUILD)/train_gpt_cp: $(BUILD)/train_gpt_cp.o $(LIBRARY)
 
 $(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/float64/gpt64.o $(LIBRARY)
 	@$(LINK) $^ $(LIBS) -o $@
+
+$(BUILD)/dev/fuzz/parsers: %: %.o $(LIBRARY)
+	@$(LINK) -fsanitize=fuzzer $^ $(LIBS) -o $@
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D) && echo "cc $<"
@@ -89,6 +93,9 @@ demo:
 
 test:
 	@scripts/setup.sh test $(PYTHON) dev/tests/run.py test $(ONLY)
+
+test-sanitized:
+	@scripts/setup.sh lint $(PYTHON) dev/tests/run.py sanitized $(ONLY)
 
 test-gpusim:
 	@scripts/setup.sh test $(PYTHON) dev/tests/run.py gpusim $(ONLY)
@@ -134,6 +141,20 @@ format:
 flags: programs
 	@{ sed '/^```/q' docs/flags.md; $(BUILD)/train_gpt_cp --help; echo '```'; } >$(BUILD)/flags.md
 	@mv $(BUILD)/flags.md docs/flags.md
+
+# The Python tools keep their places, as they import each other.
+PREFIX ?= /usr/local
+TOOLS := $(wildcard data/*.py dev/*.py) dev/requirements.txt scripts/mpirun.sh
+install: programs
+	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/share/gpt_cp"
+	install $(addprefix $(BUILD)/,$(PROGRAMS)) "$(DESTDIR)$(PREFIX)/bin"
+	tar -c README.md data/README.md docs $(TOOLS) | \
+	    tar -x --no-same-owner -C "$(DESTDIR)$(PREFIX)/share/gpt_cp"
+
+DIST := gpt_cp-$(shell sed -n 's/^.define VERSION "\(.*\)"/\1/p' llmc/base.h)
+dist:
+	tar -czf $(DIST).tar.gz --transform 's|^|$(DIST)/|' --exclude __pycache__ Makefile README.md *.cu \
+	    llmc dev scripts docs data/README.md data/*.py .ci .clang-* .gitignore .mypy.ini .ruff.toml
 
 clean:
 	rm -rf build $(PROGRAMS)

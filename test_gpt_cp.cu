@@ -333,10 +333,9 @@ static TokenStream made_up_tokens(const Options* o) {
     return tokens_adopt(tokens, count, o->vocab);
 }
 
-static void check_start(Check* c, char** argv) {
+static void check_start(Check* c) {
     Trainer* t = &c->trainer;
     Options* o = &t->options;
-    options_parse(o, argv, true);
     if (o->out || o->val || o->resume || o->eval || settings_has_samples(o)) {
         fail("test_gpt_cp only trains; leave out -o, -j, --resume, --eval, -s and prompts");
     }
@@ -396,7 +395,10 @@ int main(int argc, char** argv) {
     const Options* o = &c->trainer.options;
 
     job_start();
-    check_start(c, argv);
+    if (!options_parse(&c->trainer.options, argv, true)) {
+        return job_finish(0);
+    }
+    check_start(c);
     float* start = gather_weights(&c->trainer.gpt.params);
     if (o->reference) {
         accept_reference_file(c);
@@ -417,6 +419,5 @@ int main(int argc, char** argv) {
     gpt64_free(&c->reference);
     safetensors_close(&c->file);
     trainer_finish(&c->trainer);
-    job_finish();
-    return c->failures ? 2 : 0;
+    return job_finish(c->failures ? 2 : 0);
 }

@@ -29,7 +29,9 @@ extern "C" {
 #include "llmc/rundir.h"
 #include "llmc/sampler.h"
 #include "llmc/settings.h"
+#include "llmc/stop.h"
 #include "llmc/trace.h"
+#include "llmc/watchdog.h"
 #ifdef __cplusplus
 }
 #endif
@@ -612,7 +614,9 @@ typedef struct {
     Mesh mesh;
     GPT gpt;
     DataLoader train, val;
-    int64_t step;                // steps done
+    int64_t step;        // steps done
+    int64_t saved_step;  // of the last checkpoint, or the step that the run started at
+    double saved_at;
     double attention_flops;      // of this rank, in the last pass over rows
     PositionLosses by_position;  // under --eval
     FILE *log, *samples;
@@ -637,7 +641,8 @@ static void add_losses_by_position(Trainer* t) {
 
 // Runs the rows [first, end) through the model, a micro-batch at a time, and leaves their summed
 // loss in the totals. To train, it also leaves the gradients of their mean loss, and that norm.
-static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t end, bool train) {
+// Returns false if it gave up, because the run must stop.
+static bool run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t end, bool train) {
     const Options* o = &t->options;
     const int64_t stride = o->batch * t->mesh.dp.size;
     GPT* gpt = &t->gpt;
@@ -649,6 +654,10 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     }
     t->attention_flops = 0;
     for (int64_t row = first; row < end; row += stride) {
+        if (stop_now()) {
+            trace_phase(NULL);
+            return false;
+        }
         trace_phase("data");
         dataloader_fill(data, gpt->inputs, gpt->targets, o->batch, gpt->cp.layout.padded_length,
                         row + t->mesh.dp.rank * o->batch, end);
@@ -672,6 +681,7 @@ static void run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t 
     comm_all_reduce(&t->mesh.world, gpt->totals, 2, DTYPE_F64);
     comm_wait();
     trace_phase(NULL);
+    return true;
 }
 
 // The first point at which the host waits for the device.
@@ -682,9 +692,9 @@ static Totals read_totals(const GPT* gpt) {
     return totals;
 }
 
-static void compute_gradients(Trainer* t) {
+static bool compute_gradients(Trainer* t) {
     const int64_t rows = rows_per_step(&t->options);
-    run_rows(t, &t->train, t->step * rows, (t->step + 1) * rows, true);
+    return run_rows(t, &t->train, t->step * rows, (t->step + 1) * rows, true);
 }
 
 static void update_weights(Trainer* t) {
@@ -737,7 +747,7 @@ static void start_weights(Trainer* t) {
     if (in->model.file) {
         checkpoint_load(&t->gpt.params, &in->model,
                         in->resumes ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
-        t->step = in->resumes ? (int64_t)checkpoint_number(&in->model, "step") : 0;
+        t->step = in->resumes ? checkpoint_count(&in->model, "step") : 0;
         say("%s %s", in->resumes ? "resumes  from" : "weights  from", in->model.path);
     } else {
         params_initialize(&t->gpt.params, t->options.seed);
@@ -747,6 +757,7 @@ static void start_weights(Trainer* t) {
 
 static void start_output(Trainer* t) {
     const Options* o = &t->options;
+    rundir_lock(o->out, true);
     const int64_t kept = t->inputs.resumes ? t->step : -1;
     t->log = rundir_open_log(o->out, "log.jsonl", kept);
     t->samples = rundir_open_log(settings_has_samples(o) ? o->out : NULL, "samples.jsonl", kept);
@@ -755,6 +766,8 @@ static void start_output(Trainer* t) {
         file_discard(&probe);
     }
     trace_open(o->trace);
+    t->saved_step = t->step;
+    t->saved_at = now_seconds();
 }
 
 // The settings are already resolved.
@@ -798,35 +811,39 @@ static double gpt_matmul_flops(const GPT* gpt) {
     return 6 * weights;
 }
 
-static void train_step(Trainer* t, bool dump) {
+// Returns false if it gave up, and left the weights as they were.
+static bool train_step(Trainer* t, bool dump) {
     const Options* o = &t->options;
     const double start = now_seconds();
     t->mesh.ring.bytes_sent = 0;
     t->mesh.ulysses.bytes_sent = 0;
 
-    compute_gradients(t);
+    if (!compute_gradients(t)) {
+        return false;
+    }
     if (dump) {
         dump_gradients(t);
     }
-    update_weights(t);
-
     const Totals totals = read_totals(&t->gpt);
     StepResult r;
-    r.step = t->step;
-    r.epoch = (t->step * rows_per_step(o) - 1) / t->train.rows + 1;
+    r.step = t->step + 1;
+    r.epoch = (r.step * rows_per_step(o) - 1) / t->train.rows + 1;
     r.loss = totals.loss / (double)o->tokens_per_step;
     r.grad_norm = sqrt(totals.grad_squares);
-    r.lr = optimizer_learning_rate(o, t->step - 1);
+    r.lr = optimizer_learning_rate(o, t->step);
+    if (!isfinite(r.loss) || !isfinite(r.grad_norm)) {
+        fail("step %" PRId64 " has loss %g and gradient norm %g, so training stops without taking "
+             "it; try a lower -l, or a warm-up with -u",
+             r.step, r.loss, r.grad_norm);
+    }
+    update_weights(t);
+
     r.cp_bytes = (int64_t)job_max((double)(t->mesh.ring.bytes_sent + t->mesh.ulysses.bytes_sent));
     r.attention_flops = job_sum(t->attention_flops);
     r.matmul_flops = gpt_matmul_flops(&t->gpt) * (double)o->tokens_per_step;
     r.seconds = now_seconds() - start;
-    if (!isfinite(r.loss) || !isfinite(r.grad_norm)) {
-        fail("step %" PRId64 " has loss %g and gradient norm %g, so training stops without saving "
-             "it; try a lower -l, or a warm-up with -u",
-             r.step, r.loss, r.grad_norm);
-    }
     report_step(o, &r, t->log);
+    return true;
 }
 
 static void validate(Trainer* t) {
@@ -834,7 +851,9 @@ static void validate(Trainer* t) {
     const int64_t limit = o->val_batches ? o->val_batches * rows_per_step(o) : INT64_MAX;
     const int64_t rows = min64(t->val.rows, limit);
     const int64_t targets = min64(rows * o->seq_len, t->val.stream.count - 1);
-    run_rows(t, &t->val, 0, rows, false);
+    if (!run_rows(t, &t->val, 0, rows, false)) {
+        return;
+    }
     if (o->eval) {
         report_evaluation(o, &t->by_position, t->log);
     } else {
@@ -851,7 +870,7 @@ static void sample(Trainer* t) {
     Sampler s = sampler_begin(o, &t->inputs.tokenizer, &t->inputs.prompt, t->step);
     gpt_shape(gpt, 1, min64(o->seq_len, s.end));
     progress_begin("sample", t->step, o->sample_length);
-    while (s.count < s.end) {
+    while (s.count < s.end && !stop_now()) {
         const int64_t last =
             sampler_fill(&s, gpt->inputs, gpt->targets, row->length, row->padded_length);
         gpt_load(gpt, false);
@@ -868,6 +887,7 @@ static void sample(Trainer* t) {
 
 static void save_checkpoint(Trainer* t) {
     const Options* o = &t->options;
+    const double start = now_seconds();
     Metadata metadata = {NULL, 0};
     metadata_set(&metadata, "step", "%" PRId64, t->step);
     metadata_set(&metadata, "data_row", "%" PRId64, t->step * rows_per_step(o));
@@ -878,8 +898,12 @@ static void save_checkpoint(Trainer* t) {
         max64(t->inputs.trained_length, t->step || !t->inputs.trained_length ? o->seq_len : 0));
     tokenizer_save(&t->inputs.tokenizer, &metadata);
     char* path = rundir_checkpoint_path(o->out, t->step);
+    rundir_sync_log(t->log);  // so that the log never ends before the newest checkpoint
     checkpoint_write(path, &t->gpt.params, o, CONTENT_CHECKPOINT, &metadata);
-    rundir_prune(o->out, o->keep);
+    rundir_prune(o->out, t->step, o->keep);
+    t->saved_step = t->step;
+    t->saved_at = now_seconds();
+    stop_reserve(t->saved_at - start);
     say("saved %s", path);
     free(path);
     metadata_free(&metadata);
@@ -889,12 +913,21 @@ static bool is_due(int64_t step, int64_t every) {
     return every > 0 && step % every == 0;
 }
 
-static void look_at_model(Trainer* t, bool last) {
+static bool checkpoint_is_due(const Trainer* t) {
     const Options* o = &t->options;
-    if (o->val && (last || is_due(t->step, o->val_every))) {
+    const double minutes = o->checkpoint_minutes ? job_max(now_seconds() - t->saved_at) / 60 : 0;
+    return is_due(t->step, o->checkpoint_every) || minutes > o->checkpoint_minutes;
+}
+
+// These come after the save, so a run that resumes may have yet to do them.
+static void validate_and_sample(Trainer* t, bool last, bool resumed) {
+    const Options* o = &t->options;
+    if (o->val && (last || is_due(t->step, o->val_every)) &&
+        !(resumed && rundir_log_has(t->log, t->step, "val_loss"))) {
         validate(t);
     }
-    if (settings_has_samples(o) && (last || is_due(t->step, o->sample_every))) {
+    if (settings_has_samples(o) && (last || is_due(t->step, o->sample_every)) && !stop_reason() &&
+        !(resumed && rundir_log_has(t->samples, t->step, "prompt"))) {
         sample(t);
     }
 }
@@ -902,39 +935,64 @@ static void look_at_model(Trainer* t, bool last) {
 static void train(Trainer* t) {
     const Options* o = &t->options;
     const int64_t first_step = t->step;
-    const bool finished = t->inputs.resumes && t->step >= o->steps;
-    if (finished) {
+    bool last = t->inputs.resumes && t->step >= o->steps;
+    if (last) {
         say("the run has done its %" PRId64 " steps; a larger -x continues it", t->step);
     }
-    for (bool last = finished; !last;) {
-        if (t->step < o->steps) {  // -x 0 only saves and validates
-            train_step(t, o->dump_grads && t->step == first_step);
-        }
+    if (t->inputs.resumes) {
+        validate_and_sample(t, last, true);
+    }
+    // With -x 0 there is no step, but there is a checkpoint.
+    while (!last && (o->steps == 0 || train_step(t, o->dump_grads && t->step == first_step))) {
         last = t->step == o->steps;
-        if (o->out && (last || is_due(t->step, o->checkpoint_every))) {
+        if (o->out && (last || checkpoint_is_due(t))) {
             save_checkpoint(t);
         }
-        look_at_model(t, last);
+        validate_and_sample(t, last, false);
     }
+    if (o->out && t->saved_step < t->step) {
+        save_checkpoint(t);
+    }
+}
+
+// A first save may write as little as 100 MB a second, and a peer that is only slow may compute at
+// a hundredth of its peak, or 5 GFLOP/s.
+static void set_deadlines(const Trainer* t) {
+    const Options* o = &t->options;
+    const double a_token =
+        gpt_matmul_flops(&t->gpt) + 7.0 * (double)(o->layers * o->channels) * (double)o->seq_len;
+    const double flops = a_token * (double)(o->batch * o->seq_len) / (double)(o->cp * o->tp);
+    stop_reserve(o->out ? 12 * (double)t->gpt.size.parameters / 1e8 : 0);
+    watchdog_allow(flops / (backend_peak_flops() ? backend_peak_flops() / 100 : 5e9));
 }
 
 int main(int argc, char** argv) {
     (void)argc;
     static Trainer trainer;
     Trainer* t = &trainer;
+    const Options* o = &t->options;
 
+    stop_catch_signals();
     job_start();
-    options_parse(&t->options, argv, false);
+    if (!options_parse(&t->options, argv, false)) {
+        return job_finish(0);
+    }
+    stop_configure(o->out && !o->eval, o->max_minutes);
     settings_resolve(&t->options, &t->inputs, job_size());
     trainer_start(t);
-    if (t->options.eval) {
-        look_at_model(t, true);
+    set_deadlines(t);
+
+    if (o->eval) {
+        validate_and_sample(t, true, false);
     } else {
         train(t);
     }
+    if (stop_reason()) {
+        say("stopped by %s after step %" PRId64 "%s", stop_reason(), t->step,
+            o->out && !o->eval ? "; --resume continues the run" : "");
+    }
     trainer_finish(t);
-    job_finish();
-    return 0;
+    return job_finish(stop_reason() ? STATUS_UNFINISHED : 0);
 }
 
 #endif

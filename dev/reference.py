@@ -8,6 +8,7 @@ import argparse
 import glob
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -177,7 +178,10 @@ def main() -> None:
     parser.add_argument("--dump-grads", required=True, type=Path, metavar="FILE")
     parser.add_argument("-x", "--steps", type=int, default=1, help="of AdamW [1]")
     parser.add_argument("--device", default="cpu", help="PyTorch's [cpu]")
-    parser.add_argument("--trainer", default=str(Path(__file__).parents[1] / "train_gpt_cp"))
+    places = f"{Path(__file__).parents[1]}:{os.environ['PATH']}"
+    parser.add_argument(
+        "--trainer", default=shutil.which("train_gpt_cp", path=places) or "train_gpt_cp"
+    )
     args, flags = parser.parse_known_args()
     if args.steps < 1 or not Path(args.trainer).exists():
         raise Problem(f"it needs -x 1 or more, and the trainer, {args.trainer}: run `make`")

@@ -18,7 +18,7 @@ typedef struct {
     int threads;          // on the host
     int head_size;        // if given, a GPU first checks its attention kernels at this size
     bool atomic_dq;       // a GPU may add to dq in any order: faster, but never the same bits twice
-    double comm_timeout;  // seconds to wait for a peer; negative is for ever
+    double comm_timeout;  // seconds to wait for a peer, as watchdog_start takes them
     // Called now and then, on any thread, with the attention FLOPs finished since the last call.
     void (*on_progress)(double flops);
 } BackendOptions;

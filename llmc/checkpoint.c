@@ -1,7 +1,10 @@
 // One tensor at a time passes through the host, in either direction.
 #include "checkpoint.h"
 
+#include <math.h>
+
 #include "job.h"
+#include "rundir.h"
 
 #define FORMAT_VERSION 1
 
@@ -27,6 +30,53 @@ uint64_t checkpoint_number(const Safetensors* file, const char* key) {
         fail("%s is damaged: its metadata has no number for '%s'", file->path, key);
     }
     return strtoull(text, NULL, 10);
+}
+
+int64_t checkpoint_count(const Safetensors* file, const char* key) {
+    if (checkpoint_number(file, key) > 1 << 30) {
+        fail("%s is damaged: its '%s' is over 2^30", file->path, key);
+    }
+    return (int64_t)checkpoint_number(file, key);
+}
+
+typedef struct {
+    char* path;
+    Safetensors file;
+} Candidate;
+
+static void verify(void* argument) {
+    Candidate* candidate = argument;
+    safetensors_open(&candidate->file, candidate->path);
+    safetensors_verify(&candidate->file);
+}
+
+char* checkpoint_find(const char* dir) {
+    int64_t step = INT64_MAX;
+    bool any = false;
+    for (const char* problem = ""; problem && (step = rundir_newest_before(dir, step)) >= 0;) {
+        Candidate candidate = {rundir_checkpoint_path(dir, step)};
+        problem = attempt(verify, &candidate);
+        if (problem) {
+            say("warning: passing over a checkpoint: %s", problem);
+        }
+        any = true;
+        safetensors_close(&candidate.file);
+        free(candidate.path);
+    }
+    if (any && step < 0) {
+        fail("every checkpoint in %s is damaged; restore one, or choose another -o to start again",
+             dir);
+    }
+    job_broadcast(&step, sizeof step);
+    return step < 0 ? NULL : rundir_checkpoint_path(dir, step);
+}
+
+static bool is_finite(const float* data, const TensorShape* shape) {
+    int bad = 0;
+    for (int64_t i = 0; i < shape->rows * shape->cols; i++) {
+        bad |= !isfinite(data[i]);
+    }
+    return !bad;
 }
 
 void checkpoint_open(Safetensors* file, const char* path, Content needed) {
@@ -55,6 +105,9 @@ void checkpoint_load(Params* params, const Safetensors* file, Content content) {
             TensorShape shape = stored_shape(t, field);
             float* whole = host_alloc(shape.rows * shape.cols * (int64_t)sizeof(float));
             safetensors_read(file, whole, &shape);
+            if (!is_finite(whole, &shape)) {
+                fail("%s has NaN or infinity in %s; use an earlier file", file->path, shape.name);
+            }
             params_scatter(t, field, whole);
             free(whole);
         }
@@ -73,21 +126,26 @@ void checkpoint_write(const char* path, const Params* params, const Options* o, 
     for (int i = 0; i < count; i++) {
         shapes[i] = stored_shape(&params->tensors[i % params->count], first + i / params->count);
     }
-    NewFile out = {0};
-    if (job_rank() == 0) {
-        out = file_create(path);
-        safetensors_write_header(out.file, metadata, shapes, count);
+    const bool writes = job_rank() == 0;
+    SafetensorsWriter out = {0};
+    if (writes) {
+        out = safetensors_create(path, metadata, shapes, count);
     }
     for (int i = 0; i < count; i++) {
         const Tensor* t = &params->tensors[i % params->count];
         float* whole = params_gather(params, t, first + i / params->count);
-        if (out.file) {
-            fwrite(whole, sizeof(float), t->shape.rows * t->shape.cols, out.file);
+        if (writes && content != CONTENT_GRADIENTS && !is_finite(whole, &shapes[i])) {
+            file_discard(&out.file);
+            fail("%s has overflowed, so training stops without saving it; try a lower -l",
+                 shapes[i].name);
+        }
+        if (writes) {
+            safetensors_write(&out, whole);
         }
         free(whole);
     }
-    if (out.file) {
-        file_commit(&out);
+    if (writes) {
+        safetensors_commit(&out);
     }
     free(shapes);
 }

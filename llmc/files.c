@@ -1,6 +1,8 @@
 #include "files.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -95,6 +97,16 @@ char* text_printable(const char* text, int64_t bytes) {
     return printable;
 }
 
+int64_t file_number(const char* path, int64_t otherwise) {
+    char line[64] = "";
+    FILE* file = fopen(path, "r");
+    if (file) {
+        line[fread(line, 1, sizeof line - 1, file)] = 0;
+        fclose(file);
+    }
+    return *line >= '0' && *line <= '9' ? strtoll(line, NULL, 10) : otherwise;
+}
+
 FILE* file_open(const char* path, int64_t* size) {
     struct stat info;
     if (stat(path, &info) != 0) {
@@ -177,7 +189,7 @@ NewFile file_create(const char* path) {
     if (stat(path, &info) == 0 && !S_ISREG(info.st_mode)) {
         fail("cannot write %s: it is a folder or a device; name a file", path);
     }
-    NewFile new_file = {NULL, path, text_format("%s.partial", path)};
+    NewFile new_file = {NULL, path, text_format("%s" PARTIAL, path)};
     new_file.file = fopen(new_file.temporary, "wb");
     if (!new_file.file) {
         fail("cannot write %s: %s", path, strerror(errno));
@@ -185,12 +197,29 @@ NewFile file_create(const char* path) {
     return new_file;
 }
 
+static void give_up(const NewFile* f) {
+    const int cause = errno;
+    unlink(f->temporary);
+    fail("cannot write %s: %s; the files from before are untouched", f->path, strerror(cause));
+}
+
+void file_write_at(NewFile* f, const void* data, int64_t offset, int64_t bytes) {
+    if (fseeko(f->file, offset, SEEK_SET) != 0 ||
+        (int64_t)fwrite(data, 1, bytes, f->file) != bytes) {
+        give_up(f);
+    }
+}
+
+// The new name, too, must be on the disk before an older file may go.
 void file_commit(NewFile* f) {
-    if (fflush(f->file) != 0 || ferror(f->file) || fsync(fileno(f->file)) != 0 ||
-        fclose(f->file) != 0 || rename(f->temporary, f->path) != 0) {
-        int cause = errno;
-        unlink(f->temporary);
-        fail("cannot write %s: %s", f->path, strerror(cause));
+    if (fflush(f->file) != 0 || fsync(fileno(f->file)) != 0 || fclose(f->file) != 0 ||
+        rename(f->temporary, f->path) != 0) {
+        give_up(f);
+    }
+    const int folder = open(dirname(f->temporary), O_RDONLY);
+    if (folder >= 0) {
+        fsync(folder);
+        close(folder);
     }
     free(f->temporary);
 }

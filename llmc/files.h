@@ -27,6 +27,9 @@ bool text_is_control(uint32_t code);
 // A new string that cannot drive a terminal: what is neither text nor a line end or tab is \xNN.
 char* text_printable(const char* text, int64_t bytes);
 
+// The number at the start of a small file, such as the kernel's, or `otherwise`.
+int64_t file_number(const char* path, int64_t otherwise);
+
 // Opens a regular, non-empty file for reading.
 FILE* file_open(const char* path, int64_t* size);
 void file_read_at(FILE* file, const char* path, void* data, int64_t offset, int64_t bytes);
@@ -38,6 +41,8 @@ char* file_read_all(const char* path, int64_t* size, int64_t limit);  // and add
 // Returns NULL for anything else. A web page or other text counts only `where_binary` was due.
 const char* file_mistaken_kind(const void* start, int64_t bytes, bool where_binary);
 
+#define PARTIAL ".partial"
+
 // A file that appears under its name only when it is whole and on the disk.
 typedef struct {
     FILE* file;
@@ -46,5 +51,6 @@ typedef struct {
 } NewFile;
 
 NewFile file_create(const char* path);
+void file_write_at(NewFile* file, const void* data, int64_t offset, int64_t bytes);
 void file_commit(NewFile* file);
 void file_discard(NewFile* file);

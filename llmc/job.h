@@ -6,7 +6,8 @@
 
 // Without a launcher the job is this one process, and MPI is never started.
 void job_start(void);
-void job_finish(void);
+int job_finish(
+    int status);  // returns what this rank should exit with, for the job to have `status`
 
 int job_rank(void);
 int job_size(void);
@@ -19,7 +20,11 @@ void say(const char* format, ...) PRINTF_LIKE(1);
 // Ends every rank with status 1. Any set of ranks may call it: only one of them prints.
 void fail(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
 
-// The same from any thread, without calling MPI: this rank exits, and the launcher ends the rest.
+// Runs `work`, which must call no other rank. If it calls `fail`, the job goes on: this returns the
+// message, and otherwise NULL. What `work` had allocated by then is lost.
+const char* attempt(void (*work)(void* argument), void* argument);
+
+// `fail` from any thread, without calling MPI: this rank exits, and the launcher ends the rest.
 void abandon(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
 
 // Zeroed host memory, or a failure that says how much was asked for.

@@ -130,7 +130,7 @@ static const Flag FLAGS[] = {
     {"threads", 0, INTEGER, AT(threads), UNSAVED, "N", 1, 4096,
         "(OMP_NUM_THREADS, or cores / ranks)", "CPU threads a rank"},
     {"comm-timeout", 0, INTEGER, AT(comm_timeout), UNSAVED, "SECONDS", 0, 1e9,
-        "(600 on GPUs, else 0)", "to wait for another rank; 0 is for ever"},
+        "(600 + a slow micro-batch)", "to wait for another rank; 0 is for ever"},
     {"atomic-dq", 0, SWITCH, AT(atomic_dq), UNSAVED, "", 0, 1, "0",
         "GPUs: a faster backward pass, but runs differ in rounding"},
 
@@ -146,6 +146,10 @@ static const Flag FLAGS[] = {
     {"out", 'o', TEXT, AT(out), UNSAVED, "DIR", 0, 0, "(none)", "for log.jsonl and checkpoints"},
     {"checkpoint-every", 'n', INTEGER, AT(checkpoint_every), KEPT, "N", 0, 1e9, "0",
         "steps between checkpoints; 0 is only at the end"},
+    {"checkpoint-minutes", 0, REAL, AT(checkpoint_minutes), KEPT, "X", 0, 1e9, "0",
+        "also save when the last checkpoint is this old"},
+    {"max-minutes", 0, REAL, AT(max_minutes), UNSAVED, "X", 0, 1e9, "0",
+        "save and stop before this time is up; 0 is never"},
     {"keep", 0, INTEGER, AT(keep), KEPT, "N", 0, 1e9, "0", "newest checkpoints to keep; 0 is all"},
     {"resume", 'y', SWITCH, AT(resume), UNSAVED, "", 0, 1, "0",
         "continue from the newest checkpoint in -o (or -y 1)"},
@@ -394,7 +398,7 @@ static int parse_flag(Options* o, char** args) {
     return used;
 }
 
-void options_parse(Options* o, char** argv, bool is_test) {
+bool options_parse(Options* o, char** argv, bool is_test) {
     *o = (Options){.is_test = is_test};
     for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
         if (f->name && *f->preset != '(') {
@@ -406,15 +410,12 @@ void options_parse(Options* o, char** argv, bool is_test) {
     for (char** args = argv + 1; *args;) {
         args += parse_flag(o, args);
     }
-    if (o->help || o->version) {
-        if (o->help) {
-            print_help(is_test);
-        } else {
-            say("%s " VERSION " (" PRECISION_NAME ")", is_test ? "test_gpt_cp" : "train_gpt_cp");
-        }
-        job_finish();
-        exit(0);
+    if (o->help) {
+        print_help(is_test);
+    } else if (o->version) {
+        say("%s " VERSION " (" PRECISION_NAME ")", is_test ? "test_gpt_cp" : "train_gpt_cp");
     }
+    return !o->help && !o->version;
 }
 
 void options_free(Options* o) {

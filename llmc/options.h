@@ -35,7 +35,7 @@ typedef struct {
     const char* out;
     int64_t checkpoint_every, keep, resume, val_every, val_batches, sample_every, sample_length;
     const char *prompt, *prompt_file;
-    double temperature;
+    double temperature, checkpoint_minutes, max_minutes;
 
     const char *dump_grads, *trace, *reference;
     int64_t eval, help, version;
@@ -45,8 +45,8 @@ typedef struct {
     Metadata texts;   // owns the strings above
 } Options;
 
-// Starts from the defaults. Handles --help and --version, which do not return.
-void options_parse(Options* o, char** argv, bool is_test);
+// Starts from the defaults. Returns false if it was --help or --version, and that is done.
+bool options_parse(Options* o, char** argv, bool is_test);
 void options_free(Options* o);
 
 // Flags go by their long name without the dashes, such as "seq-len".

@@ -1,9 +1,45 @@
 #include "safetensors.h"
 
-#include "files.h"
+#include "crc32.h"
 #include "job.h"
 
-enum { MAX_HEADER_BYTES = 100 << 20 };
+enum { MAX_HEADER_BYTES = 16 << 20 };
+#define CHECKSUM "crc32"
+
+// A sum, so that the order of the entries does not matter.
+static uint32_t metadata_checksum(const Metadata* metadata) {
+    uint32_t sum = 0;
+    for (char** s = metadata->strings; s && s < metadata->strings + 2 * metadata->count; s += 2) {
+        const uint32_t key = crc32_add(crc32_add(0, s[0], (int64_t)strlen(s[0])), "=", 1);
+        sum += strcmp(s[0], CHECKSUM) == 0 ? 0 : crc32_add(key, s[1], (int64_t)strlen(s[1]));
+    }
+    return sum;
+}
+
+typedef struct {
+    char text[80];
+} Key;
+
+// Of a tensor's checksum, or with NULL of the metadata's.
+static Key checksum_key(const char* tensor) {
+    Key key;
+    snprintf(key.text, sizeof key.text, CHECKSUM "%s%s", tensor ? "." : "", tensor ? tensor : "");
+    return key;
+}
+
+// A file has all its checksums or, if another program wrote it, none.
+static void check_sum(const Safetensors* file, const char* tensor, uint32_t crc) {
+    const char* stored = metadata_get(&file->metadata, checksum_key(tensor).text);
+    const bool expected =
+        metadata_get(&file->metadata, checksum_key(tensor ? NULL : "tokens.weight").text);
+    char text[16];
+    snprintf(text, sizeof text, "%08x", crc);
+    if (stored ? strcmp(stored, text) != 0 : expected) {
+        fail("%s is damaged: %s does not match its checksum; use another copy, or if you changed "
+             "the file, remove its " CHECKSUM " keys",
+             file->path, tensor ? tensor : "the metadata");
+    }
+}
 
 static StoredTensor parse_tensor(Json* json, const char* name) {
     StoredTensor tensor = {.shape.cols = 1};
@@ -64,6 +100,7 @@ void safetensors_open(Safetensors* file, const char* path) {
     file->header = host_alloc(header_bytes + 1);
     file_read_at(file->file, path, file->header, 8, header_bytes);
     parse_header(file, header_bytes);
+    check_sum(file, NULL, metadata_checksum(&file->metadata));
 
     file->data_start = 8 + header_bytes;
     int64_t needed = 0;
@@ -92,9 +129,24 @@ void safetensors_read(const Safetensors* file, float* data, const TensorShape* s
                  t->end - t->begin, t->is_f32 ? "F32" : "another type");
         }
         file_read_at(file->file, file->path, data, file->data_start + t->begin, bytes);
+        check_sum(file, shape->name, crc32_add(0, data, bytes));
         return;
     }
     fail("%s has no tensor %s, which the model needs", file->path, shape->name);
+}
+
+void safetensors_verify(const Safetensors* file) {
+    for (const StoredTensor* t = file->tensors; t && t < file->tensors + file->count; t++) {
+        const int64_t bytes = t->end - t->begin;
+        if ((double)t->shape.rows * (double)t->shape.cols * sizeof(float) != (double)bytes ||
+            bytes == 0) {
+            fail("%s is damaged: the shape of %s does not fit its bytes", file->path,
+                 t->shape.name);
+        }
+        float* data = host_resize(NULL, bytes);
+        safetensors_read(file, data, &t->shape);
+        free(data);
+    }
 }
 
 void safetensors_close(Safetensors* file) {
@@ -108,8 +160,10 @@ void safetensors_close(Safetensors* file) {
     *file = (Safetensors){0};
 }
 
-void safetensors_write_header(FILE* file, const Metadata* metadata, const TensorShape* shapes,
-                              int count) {
+// Returns its bytes, which do not depend on the checksums' values.
+static int64_t write_header(SafetensorsWriter* w) {
+    const Metadata* metadata = w->metadata;
+    metadata_set(w->metadata, CHECKSUM, "%08x", metadata_checksum(metadata));
     char* header;
     size_t length;
     FILE* out = open_memstream(&header, &length);
@@ -120,7 +174,7 @@ void safetensors_write_header(FILE* file, const Metadata* metadata, const Tensor
     }
     fputc('}', out);
     int64_t offset = 0;
-    for (const TensorShape* t = shapes; t < shapes + count; t++) {
+    for (const TensorShape* t = w->shapes; t < w->shapes + w->count; t++) {
         int64_t end = offset + t->rows * t->cols * (int64_t)sizeof(float);
         fprintf(out, ",\"%s\":{\"dtype\":\"F32\",\"shape\":[%" PRId64, t->name, t->rows);
         if (t->dims == 2) {
@@ -134,8 +188,36 @@ void safetensors_write_header(FILE* file, const Metadata* metadata, const Tensor
         fputc(' ', out);  // aligns the data
     }
     fclose(out);
-    uint64_t header_bytes = length;
-    fwrite(&header_bytes, sizeof header_bytes, 1, file);
-    fwrite(header, 1, length, file);
+    const int64_t bytes = (int64_t)length;
+    if (bytes > MAX_HEADER_BYTES) {
+        fail("%s would have a header of over 16 MiB; give -i and -j as quoted globs", w->file.path);
+    }
+    file_write_at(&w->file, &bytes, 0, 8);
+    file_write_at(&w->file, header, 8, bytes);
     free(header);
+    return 8 + bytes;
+}
+
+SafetensorsWriter safetensors_create(const char* path, Metadata* metadata,
+                                     const TensorShape* shapes, int count) {
+    SafetensorsWriter w = {file_create(path), metadata, shapes, count};
+    for (int i = 0; i < count; i++) {
+        metadata_set(metadata, checksum_key(shapes[i].name).text, "%08x", 0);
+    }
+    w.bytes = write_header(&w);
+    return w;
+}
+
+void safetensors_write(SafetensorsWriter* w, const float* data) {
+    const TensorShape* shape = &w->shapes[w->written++];
+    const int64_t bytes = shape->rows * shape->cols * (int64_t)sizeof(float);
+    metadata_set(w->metadata, checksum_key(shape->name).text, "%08x", crc32_add(0, data, bytes));
+    file_write_at(&w->file, data, w->bytes, bytes);
+    w->bytes += bytes;
+}
+
+void safetensors_commit(SafetensorsWriter* w) {
+    assert(w->written == w->count);
+    write_header(w);
+    file_commit(&w->file);
 }

@@ -66,6 +66,7 @@ static char* decode(const Sampler* s, size_t* bytes, int64_t first, int64_t end)
 }
 
 void sampler_finish(Sampler* s, FILE* log) {
+    log = s->count == s->end ? log : NULL;
     size_t bytes;
     char* text = decode(s, &bytes, max64(0, s->prompt - SHOWN), s->count);
     char* shown = text_printable(text, (int64_t)bytes);

@@ -24,5 +24,5 @@ int64_t sampler_fill(const Sampler* s, int32_t* inputs, int32_t* targets, int64_
 // All ranks call it, and all get the same token. A rank without the last token's logits gives NULL.
 void sampler_choose(Sampler* s, const floatX* device_logits, IdRange held);
 
-// Prints the sample, and adds it to `log` unless that is NULL.
+// Prints the sample, and if it is whole, adds it to `log`.
 void sampler_finish(Sampler* s, FILE* log);

@@ -31,15 +31,17 @@ static bool apply_source(Options* o, Safetensors* source) {
     if (o->resume && !o->out) {
         fail("--resume needs -o DIR, the folder of the run to continue");
     }
-    char* newest = o->out ? rundir_newest_checkpoint(o->out) : NULL;
-    if (o->eval && (newest || o->resume)) {
-        fail("--eval takes its model from -e %s, and neither --resume nor a run's folder as -o",
-             newest ? newest : "FILE");
+    rundir_lock(o->out, false);
+    const int64_t step = rundir_newest_before(o->out, INT64_MAX);
+    if (o->eval && (step >= 0 || o->resume)) {
+        fail("--eval takes its model from -e FILE, and neither --resume nor a run's folder as -o");
     }
-    if (newest && !o->resume) {
-        fail("%s holds another run (%s); add --resume to continue it, or choose another -o", o->out,
-             newest);
+    if (step >= 0 && !o->resume) {
+        fail("%s holds another run, at step " N
+             "; add --resume to continue it, or choose another -o",
+             o->out, step);
     }
+    char* newest = o->resume ? checkpoint_find(o->out) : NULL;
     if (newest) {
         checkpoint_open(source, newest, CONTENT_CHECKPOINT);
         options_inherit(o, source, true);
@@ -92,6 +94,7 @@ static void refuse_unused_flags(const Options* o) {
         {"rope-length", o->rope_scaling == SCALING_LLAMA3, "--rope-scaling llama3"},
         {"max-positions", o->arch == ARCH_GPT2, "--arch gpt2 (RoPE has no table)"},
         {"checkpoint-every", o->out || !o->checkpoint_every, "-o DIR"},
+        {"checkpoint-minutes", o->out || !o->checkpoint_minutes, "-o DIR"},
         {"keep", o->out, "-o DIR"},
         {"val-every", o->val || !o->val_every, "validation data, -j GLOB"},
         {"val-batches", o->val, "validation data, -j GLOB"},
@@ -246,7 +249,7 @@ void settings_resolve(Options* o, Inputs* in, int ranks) {
     o->eval |= !o->train && !o->resume && (o->prompt || o->prompt_file);
     in->resumes = apply_source(o, &in->model);
     if (metadata_get(&in->model.metadata, "trained_length")) {
-        in->trained_length = (int64_t)checkpoint_number(&in->model, "trained_length");
+        in->trained_length = checkpoint_count(&in->model, "trained_length");
     }
     refuse_unused_flags(o);
     if (!o->train && !o->is_test && !o->eval) {

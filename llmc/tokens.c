@@ -5,6 +5,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <glob.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -94,6 +95,12 @@ static void open_text(TokenFile* f) {
     }
 }
 
+static void on_bus_error(int number) {
+    (void)number;
+    abandon(
+        "a data file was cut short or lost while the run was reading it; restore it, and resume");
+}
+
 static TokenFile open_file(const char* path) {
     TokenFile f = {.path = text_format("%s", path)};
     FILE* file = file_open(path, &f.mapped);
@@ -149,6 +156,7 @@ TokenStream tokens_open(const char* patterns) {
     if (!patterns) {
         return stream;
     }
+    sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error}, NULL);
     char** paths = host_alloc(0);
     char* list = text_format("%s", patterns);
     for (char *rest = list, *pattern; (pattern = strsep(&rest, "\n"));) {

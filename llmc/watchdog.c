@@ -7,7 +7,7 @@
 
 #include "job.h"
 
-enum { PERIOD_MS = 250 };
+enum { PERIOD_MS = 250, DEFAULT_SECONDS = 600 };
 
 static struct {
     double seconds;
@@ -15,9 +15,13 @@ static struct {
     bool running;
     pthread_t thread;
     int stop[2];  // a pipe: closing it wakes the thread
-    atomic_int expected;
+    atomic_int expected, allowance;
     atomic_bool alive;
 } dog;
+
+void watchdog_allow(double seconds) {
+    dog.allowance = seconds < 1e9 ? (int)seconds : 1000000000;
+}
 
 void watchdog_expect(int change) {
     dog.expected += change;
@@ -32,10 +36,11 @@ static void* watch(void* unused) {
             dog.poll();
         }
         waited = atomic_exchange(&dog.alive, false) || !dog.expected ? 0 : waited + PERIOD_MS / 1e3;
-        if (dog.seconds > 0 && waited > dog.seconds) {
+        const double limit = dog.seconds != 0 ? dog.seconds : DEFAULT_SECONDS + dog.allowance;
+        if (limit > 0 && waited > limit) {
             abandon("another rank has not answered for %g s: it has stalled, or the network has. "
                     "If it is only slow, raise --comm-timeout",
-                    dog.seconds);
+                    limit);
         }
     }
     return unused;
@@ -44,7 +49,7 @@ static void* watch(void* unused) {
 void watchdog_start(double seconds, void (*poll)(void)) {
     dog.seconds = seconds;
     dog.poll = poll;
-    dog.running = seconds > 0 || poll;
+    dog.running = (seconds >= 0 && job_size() > 1) || poll;
     if (dog.running && (pipe(dog.stop) != 0 || pthread_create(&dog.thread, NULL, watch, NULL))) {
         fail("could not start a thread; check the limits that `ulimit -u -n` shows");
     }

@@ -24,7 +24,7 @@ python) needs+=("$venv") ;;
 lint) needs+=(
     "$venv"
     "clang-format|has clang-format|clang-format|clang-format=14|clang-tools-extra|clang-format"
-    "clang-tidy|has_tidy|clang clang-tidy libomp-dev|clangxx=14 clang-tools=14|clang clang-tools-extra|llvm"
+    "clang-tidy|has_tidy|clang clang-tidy libomp-dev libclang-rt-dev|clangxx=14 clang-tools=14 compiler-rt=14|clang clang-tools-extra compiler-rt|llvm"
     "ShellCheck|has shellcheck|shellcheck|shellcheck|ShellCheck|shellcheck"
 ) ;;
 *)
@@ -40,7 +40,10 @@ has() {
 compiles() { echo 'int main(void) { return 0; }' | "${MPICC:-mpicc}" -x c - -o /dev/null "$@"; }
 has_mpi() { has mpirun && compiles -include mpi.h -fopenmp; }
 has_venv() { python3 -c 'import ensurepip'; }
-has_tidy() { has clang-tidy && clang++ -fopenmp -fsyntax-only -include omp.h -x c++ /dev/null; }
+has_tidy() {
+    has clang-tidy && echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang -fopenmp -fsanitize=fuzzer -include omp.h -x c - -o /dev/null
+}
 has_onednn() {
     local prefix=${ONEDNN_DIR:-$(dirname "$(has "${MPICC:-mpicc}")")/..}
     [[ ${ONEDNN:-} == 0 ]] || compiles -I"$prefix/include" -include dnnl.h

@@ -14,8 +14,14 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
 set -euo pipefail
 ranks=${SLURM_NTASKS:?start this with sbatch}
+
+# Five minutes before the limit, mpirun hands SIGUSR1 on, and the ranks save and exit with 75. When
+# the job is cancelled or preempted there is only SIGTERM, and this keeps mpirun from killing them.
+export OMPI_MCA_odls_base_sigkill_timeout=${OMPI_MCA_odls_base_sigkill_timeout:-30}
 
 # Where Slurm has PMIx, `srun --mpi=pmix --kill-on-bad-exit` does the same.
 exec mpirun -np "$ranks" --bind-to none "${TRAINER:-./train_gpt_cp}" \

@@ -64,6 +64,6 @@ int main(int argc, char** argv) {
             pairs * attention_flops(head_size, backward) / best / 1e9);
     }
     backend_finish();
-    job_finish();
+    job_finish(0);
     return 0;
 }

@@ -116,6 +116,6 @@ int main(int argc, char** argv) {
         }
     }
     backend_finish();
-    job_finish();
+    job_finish(0);
     return 0;
 }

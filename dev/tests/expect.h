@@ -21,7 +21,7 @@ static int expectations, disappointments;
 
 static inline int expect_status(void) {
     say("%d of %d checks hold", expectations - disappointments, expectations);
-    job_finish();
+    job_finish(0);
     return disappointments > 0 || expectations == 0;
 }
 

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import tempfile
+from pathlib import Path
 
 import harness
 from harness import (
@@ -176,6 +178,19 @@ def test_make_names_what_is_missing(tmp, variables, remedy):
     harness.need_cuda()
     result = run("make DEVICE=cuda toolchain", variables)
     assert result.status != 0 and remedy in result.err, result
+
+
+@cases("NCCL_HOME", "CONDA_PREFIX")
+def test_make_finds_nccl_under_its_own_prefix(tmp, variable):
+    harness.need_cuda()
+    with tempfile.TemporaryDirectory() as prefix:  # make takes no space in a path
+        for name in ("include/nccl.h", "lib/libnccl.so.2"):
+            Path(prefix, name).parent.mkdir()
+            Path(prefix, name).touch()
+        plan = run(
+            "make -n DEVICE=cuda BUILD=build/never CUDA_ROOTS=/ CUDA_HOME=", env={variable: prefix}
+        )
+    assert f"-L{prefix}/lib" in plan.out and "sm_80" in plan.out and "sm_90" in plan.out, plan
 
 
 def dry_run_recipe(tmp, recipe, gpu, extra=""):

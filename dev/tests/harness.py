@@ -86,13 +86,15 @@ class Result:
         return {name: float(error) for name, error in rows}
 
 
-def run(*words, cwd=ROOT, timeout=300, env=None):
-    """Strings are split as a shell would, lists are words, and paths and numbers one word each.
+def words_of(*parts):
+    """Strings are split as a shell would, lists are words, and paths and numbers one word each."""
+    lists = (shlex.split(p) if type(p) is str else p if type(p) is list else [p] for p in parts)
+    return [str(word) for words in lists for word in words]
 
-    Tests run side by side, so a program gets one thread unless `env` unsets that with None.
-    """
-    lists = (shlex.split(w) if type(w) is str else w if type(w) is list else [w] for w in words)
-    command = [str(word) for words in lists for word in words]
+
+def run(*parts, cwd=ROOT, timeout=300, env=None):
+    """Tests run side by side, so a program gets one thread unless `env` unsets that with None."""
+    command = words_of(*parts)
     inherited = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MAKELEVEL")}
     merged = inherited | QUICK | (env or {})
     process = subprocess.run(
@@ -207,6 +209,11 @@ def read_safetensors(path):
         tensors[name] = (entry["shape"], array.array("f", body[begin:at]))
     assert at == len(body)
     return metadata, tensors
+
+
+def unchecked(file):
+    """A safetensors file's bytes without its checksums, so that a test may change it."""
+    return file.replace(b'"crc32', b'"other')
 
 
 def close(ours, theirs, tolerance):

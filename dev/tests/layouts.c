@@ -1,7 +1,11 @@
-// Checks the layouts and key ranges by brute force, and the order of the data's rows.
+// Checks the layouts and key ranges by brute force, the order of the data's rows, and RoPE's
+// angles.
+#include <math.h>
+
 #include "expect.h"
 #include "llmc/cp.h"
 #include "llmc/dataloader.h"
+#include "llmc/rope.h"
 
 enum { MOST = 512, EOT = 1 };
 
@@ -92,7 +96,20 @@ static void check_shuffle(int64_t rows) {
     tokens_close(&loader.stream);
 }
 
+// The second pair turns a hundredth as fast as the first.
+static void check_angles(void) {
+    const Options o = {.channels = 4, .heads = 1, .rope_theta = 10000, .rope_factor = 1};
+    const double expected[] = {0.776572044, -0.069591457, 0.630028460, 0.997575576,
+                               0.943808394, 0.640015658,  0.330493140, -0.768361866};
+    float angles[8];
+    rope_angles(angles, (int32_t[]){2049, 1 << 20}, 2, &o);
+    for (int i = 0; i < 8; i++) {
+        EXPECT(fabs(angles[i] - expected[i]) < 1e-7, "angle %d is %.9f", i, angles[i]);
+    }
+}
+
 int main(void) {
+    check_angles();
     const Mask masks[] = {{0, -1}, {1, -1}, {4, -1}, {0, EOT}, {3, EOT}};
     for (LayoutKind kind = LAYOUT_CONTIGUOUS; kind <= LAYOUT_STRIPED; kind++) {
         for (int members = 1; members <= 6; members++) {

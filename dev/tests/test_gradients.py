@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from harness import SMALL, cases, check, launch, mutant, source_text, train
+from harness import SMALL, cases, check, launch, mutant, source_text, train, unchecked
 
 SCHEMES = [
     "--cp-layout contiguous",
@@ -183,7 +183,7 @@ def test_reference_file(tmp):
     check(*against, "-x 2").refuses("-x 1")
     train("-i", text, "-e", grads).refuses("is a gradients file")
 
-    grads.write_bytes(grads.read_bytes()[:-4] + b"\0\0\x80\x3f")
+    grads.write_bytes(unchecked(grads.read_bytes())[:-4] + b"\0\0\x80\x3f")
     errors = check(*against).mismatches().errors()
     assert [name for name, error in errors.items() if error > 1e-5] == ["final_norm.bias"]
 

@@ -21,6 +21,7 @@ from harness import (
     source_text,
     stalling,
     train,
+    unchecked,
 )
 
 TEXT = "Two households, née Verona.\nBoth alike in dignity.\n".encode() * 20
@@ -123,7 +124,10 @@ def test_bad_paths(tmp):
     train("-i", tmp).refuses("is a folder")
     train("-i", tmp / "pipe").refuses("is a pipe")
     train(*data, "-j", tmp / "absent").refuses("absent")
-    train(*data, "-o", tmp / "pipe/run", ranks=2).refuses("cannot write", "-o")
+    assert (
+        "| loss"
+        not in train(*data, "-o", tmp / "pipe/run", ranks=2).refuses("cannot write", "-o").out
+    )
     assert "step " not in train(*data, "--dump-grads", tmp / "no/g").refuses("cannot write").out
 
 
@@ -140,7 +144,7 @@ def test_one_rank_alone_has_a_bad_file(tmp, fault):
 def test_bad_model_file(tmp):
     data = "-i", source_text(tmp), "-t 16 -x 1"
     train(*data, SMALL, "-o", tmp).succeeds()
-    good = checkpoint(tmp, 1).read_bytes()
+    good = unchecked(checkpoint(tmp, 1).read_bytes())
     foreign = b'{"w":{"dtype":"BF16","shape":[1,1,1],"data_offsets":[0,2]}}'
     for content, phrase in [
         (b"", "is empty"),

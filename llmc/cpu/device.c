@@ -7,6 +7,7 @@
 #endif
 
 #include "cpu.h"
+#include "llmc/files.h"
 #include "llmc/job.h"
 #include "llmc/mpi/host.h"
 #include "llmc/threads.h"
@@ -37,7 +38,7 @@ void backend_start(const BackendOptions* options) {
 #pragma omp parallel
     _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
 #endif
-    watchdog_start(options->comm_timeout, NULL);  // by default none: a step can take hours here
+    watchdog_start(options->comm_timeout, NULL);
     cpu.on_progress = options->on_progress;
     cpu.scratch = aligned_bytes((int64_t)threads * THREAD_SCRATCH_BYTES);
     snprintf(cpu.description, sizeof cpu.description, "CPU, %s, %d thread%s a rank, %s, %s",
@@ -87,8 +88,12 @@ void heartbeat(double flops) {
     }
 }
 
+// A container may be allowed less than the machine has.
 int64_t device_bytes_available(void) {
-    return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / job_local_size();
+    int64_t bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    bytes = min64(bytes, file_number("/sys/fs/cgroup/memory.max", bytes));
+    bytes = min64(bytes, file_number("/sys/fs/cgroup/memory/memory.limit_in_bytes", bytes));
+    return bytes / job_local_size();
 }
 
 int64_t device_bytes_peak(void) {

@@ -22,7 +22,7 @@ int job_local_size(void) { return 1; }
 double job_max(double value) { return value; }
 double job_sum(double value) { return value; }
 
-void job_finish(void) {}
+int job_finish(int status) { return status; }
 void job_broadcast(void* data, int64_t bytes) {}
 void job_merge(void* data, int64_t bytes) {}
 void job_all_gather(void* data, int bytes) {}

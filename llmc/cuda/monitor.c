@@ -6,7 +6,7 @@
 #include "gpu.h"
 #include "llmc/watchdog.h"
 
-enum { EVENTS = 256, DEFAULT_TIMEOUT = 600 };
+enum { EVENTS = 256 };
 
 // The events [passed, recorded) of one stream, modulo EVENTS, and the work that each one closes.
 typedef struct {
@@ -75,8 +75,7 @@ static void poll_from_watchdog(void) {
 
 void monitor_start(const BackendOptions* options) {
     on_progress = options->on_progress;
-    watchdog_start(options->comm_timeout ? options->comm_timeout : DEFAULT_TIMEOUT,
-                   poll_from_watchdog);
+    watchdog_start(options->comm_timeout, poll_from_watchdog);
 }
 
 static void clear(Trail* trail) {

@@ -15,8 +15,8 @@ CUDA_HEADER := $(call find_header,cublasLt.h,$(CUDA_ROOTS) /usr)
 CUDA_LIB := $(patsubst %/,%,$(dir $(call find_library,libcublasLt.so,$(CUDA_ROOTS) /usr)))
 
 # The header and the library come from the same prefix. PyPI's NCCL has only libnccl.so.2.
-NCCL_ROOTS := $(or $(NCCL_HOME),$(NCCL_ROOT) $(NCCL_DIR) $(CUDA_ROOTS) $(CONDA_PREFIX) /usr/local \
-    /usr $(wildcard $(addsuffix /lib/python3*/site-packages/nvidia/nccl,$(VIRTUAL_ENV) $(CONDA_PREFIX))))
+NCCL_ROOTS := $(or $(NCCL_HOME),$(NCCL_ROOT) $(NCCL_DIR) $(CUDA_HOME) $(CUDA_ROOTS) $(CONDA_PREFIX) \
+    /usr/local /usr $(wildcard $(addsuffix /lib/python3*/site-packages/nvidia/nccl,$(VIRTUAL_ENV) $(CONDA_PREFIX))))
 NCCL_HEADER := $(call find_header,nccl.h,$(NCCL_ROOTS))
 NCCL_LIBRARY := $(if $(NCCL_HEADER),$(call find_library,libnccl.so.2,$(NCCL_HEADER:/include/nccl.h=)))
 
@@ -26,7 +26,9 @@ NVCC_WARNINGS := -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers \
 # For nvcc and the C compiler alike. /usr/include must keep its place in the search.
 system_includes = $(addprefix -isystem ,$(filter-out /usr/include/ /usr/include,$(1)))
 link_from = $(foreach d,$(1),-L$(d) -Xlinker -rpath -Xlinker $(d))
-CUDA_INCLUDES := $(call system_includes,$(dir $(NCCL_HEADER) $(CUDA_HEADER)))
+# The toolkit comes first, as NCCL's prefix may hold another one's headers, unless NCCL was named.
+CUDA_INCLUDES := $(call system_includes,$(dir $(if $(NCCL_HOME),$(NCCL_HEADER)) $(CUDA_HEADER) \
+    $(NCCL_HEADER)))
 CUDA_LIBS := $(call link_from,$(CUDA_LIB)) -lcublasLt \
     $(if $(NO_MULTI_GPU),,$(call link_from,$(dir $(NCCL_LIBRARY))) -l:libnccl.so.2)
 MPI_INCLUDES = $(call system_includes,$(shell $(MPICC) --showme:incdirs))

@@ -39,11 +39,15 @@ void job_start(void) {
     MPI_Comm_free(&local);
 }
 
-void job_finish(void) {
+// mpirun takes any other status than 0 as a reason to kill the ranks that are left. So rank 0 alone
+// gives it, and last.
+int job_finish(int status) {
     if (job.launched) {
         job_barrier();
         MPI_Finalize();
+        usleep(status && job.rank == 0 ? 200000 : 0);
     }
+    return job.rank == 0 ? status : 0;
 }
 
 int job_rank(void) {
@@ -76,7 +80,8 @@ void job_wait_to_report(void) {
         usleep(1000);
     }
     if (heard) {
-        sleep(10);  // its abort ends this rank; should that not come, report after all
+        sleep(5);  // until that one has reported
+        _exit(1);
     }
 }
 
