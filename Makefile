@@ -129,8 +129,8 @@ run-pictures: programs dev-programs
 	.venv/bin/python dev/lessons/wall.py $(BUILD)/dev/lessons/wall docs/pictures/wall.png
 	.venv/bin/python dev/pictures/draw.py $(BUILD)
 
-bench:
-	@scripts/setup.sh test $(PYTHON) dev/bench/step.py $(ARGS)
+bench: python
+	@PYTHONPATH=dev scripts/setup.sh python .venv/bin/python dev/bench/bench.py --device $(DEVICE) $(ARGS)
 
 lint:
 	@scripts/setup.sh lint dev/lint.sh

@@ -24,6 +24,7 @@ extern "C" {
 #include "llmc/dataloader.h"
 #include "llmc/job.h"
 #include "llmc/optimizer.h"
+#include "llmc/plan.h"
 #include "llmc/report.h"
 #include "llmc/rope.h"
 #include "llmc/rundir.h"
@@ -271,6 +272,18 @@ static Arenas gpt_place(GPT* gpt, int64_t rows, int64_t length) {
     return memory;
 }
 
+// The FLOPs of one token's matrix products: 2 a weight forward, and 4 backward.
+static double gpt_matmul_flops(const GPT* gpt) {
+    const Weights* w = &gpt->weights;
+    double weights = 0;
+    for (const Tensor* t = gpt->params.tensors; t < gpt->params.tensors + gpt->params.count; t++) {
+        bool only_looked_up = t == w->positions || (t == w->tokens && t != w->head.weight);
+        weights +=
+            t->shape.dims == 2 && !only_looked_up ? (double)(t->shape.rows * t->shape.cols) : 0;
+    }
+    return 6 * weights;
+}
+
 // Works out every shape and size, and allocates nothing on the device.
 static void gpt_plan(GPT* gpt, const Options* o, Mesh* mesh) {
     const NormShape norm = {0, o->channels, o->arch != ARCH_LLAMA, (float)o->norm_eps};
@@ -291,6 +304,11 @@ static void gpt_plan(GPT* gpt, const Options* o, Mesh* mesh) {
     const Arenas memory = gpt_place(gpt, o->batch, o->seq_len);
     gpt->lasting_bytes = memory.lasting.used;
     gpt->size.parameters = params_total(&gpt->params);
+    gpt->size.token_flops = gpt_matmul_flops(gpt);
+    gpt->size.layout = gpt->cp.layout;
+    gpt->size.heads = gpt->cp.shape.heads;
+    gpt->size.ring_bytes = cp_ring_bytes(&gpt->cp);
+    gpt->size.ulysses_bytes = cp_ulysses_bytes(&gpt->cp, o->recompute == 2 ? 2 : 1);
     gpt->size.activation_bytes = memory.lasting.used - gpt->size.parameter_bytes +
                                  max64(memory.forward.used, o->eval ? 0 : memory.backward.used);
 }
@@ -320,19 +338,6 @@ static void gpt_shape(GPT* gpt, int64_t rows, int64_t length) {
     free(positions);
 }
 
-static void gpt_allocate(GPT* gpt) {
-    const int64_t bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
-    if (bytes > device_bytes_available()) {
-        fail("this run needs %s on a rank (%s of it for activations), and a rank can have %s; "
-             "lower -b or -t, or spread it over more devices with --cp, --tp and -z 1",
-             text_bytes((double)bytes).text, text_bytes((double)gpt->size.activation_bytes).text,
-             text_bytes((double)device_bytes_available()).text);
-    }
-    gpt->memory = (char*)device_alloc(bytes);
-    device_fill(gpt->memory, 0xff, bytes);  // NaN, so that reading what nothing wrote will show
-    gpt_shape(gpt, gpt->options->batch, gpt->options->seq_len);
-}
-
 static void gpt_free(GPT* gpt) {
     if (gpt->memory) {
         device_free(gpt->memory);
@@ -342,6 +347,23 @@ static void gpt_free(GPT* gpt) {
     free(gpt->acts.blocks);
     free(gpt->cp.ranges);
     free(gpt->inputs);
+}
+
+static ModelSize gpt_measure(const Options* o, Mesh* mesh) {
+    GPT gpt;
+    gpt_plan(&gpt, o, mesh);
+    gpt_free(&gpt);
+    return gpt.size;
+}
+
+static void gpt_allocate(GPT* gpt) {
+    const int64_t bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
+    if (bytes > device_bytes_available()) {
+        plan_refuse(gpt->options, gpt_measure, bytes);
+    }
+    gpt->memory = (char*)device_alloc(bytes);
+    device_fill(gpt->memory, 0xff, bytes);  // NaN, so that reading what nothing wrote will show
+    gpt_shape(gpt, gpt->options->batch, gpt->options->seq_len);
 }
 
 // =============================================================================================
@@ -799,18 +821,6 @@ static void trainer_finish(Trainer* t) {
 
 #ifndef TESTING  // test_gpt_cp.cu includes this file, and has a main of its own
 
-// The FLOPs of one token's matrix products: 2 a weight forward, and 4 backward.
-static double gpt_matmul_flops(const GPT* gpt) {
-    const Weights* w = &gpt->weights;
-    double weights = 0;
-    for (const Tensor* t = gpt->params.tensors; t < gpt->params.tensors + gpt->params.count; t++) {
-        bool only_looked_up = t == w->positions || (t == w->tokens && t != w->head.weight);
-        weights +=
-            t->shape.dims == 2 && !only_looked_up ? (double)(t->shape.rows * t->shape.cols) : 0;
-    }
-    return 6 * weights;
-}
-
 // Returns false if it gave up, and left the weights as they were.
 static bool train_step(Trainer* t, bool dump) {
     const Options* o = &t->options;
@@ -840,7 +850,7 @@ static bool train_step(Trainer* t, bool dump) {
 
     r.cp_bytes = (int64_t)job_max((double)(t->mesh.ring.bytes_sent + t->mesh.ulysses.bytes_sent));
     r.attention_flops = job_sum(t->attention_flops);
-    r.matmul_flops = gpt_matmul_flops(&t->gpt) * (double)o->tokens_per_step;
+    r.matmul_flops = t->gpt.size.token_flops * (double)o->tokens_per_step;
     r.seconds = now_seconds() - start;
     report_step(o, &r, t->log);
     return true;
@@ -960,7 +970,7 @@ static void train(Trainer* t) {
 static void set_deadlines(const Trainer* t) {
     const Options* o = &t->options;
     const double a_token =
-        gpt_matmul_flops(&t->gpt) + 7.0 * (double)(o->layers * o->channels) * (double)o->seq_len;
+        t->gpt.size.token_flops + 7.0 * (double)(o->layers * o->channels) * (double)o->seq_len;
     const double flops = a_token * (double)(o->batch * o->seq_len) / (double)(o->cp * o->tp);
     stop_reserve(o->out ? 12 * (double)t->gpt.size.parameters / 1e8 : 0);
     watchdog_allow(flops / (backend_peak_flops() ? backend_peak_flops() / 100 : 5e9));
@@ -979,6 +989,10 @@ int main(int argc, char** argv) {
     }
     stop_configure(o->out && !o->eval, o->max_minutes);
     settings_resolve(&t->options, &t->inputs, job_size());
+    if (o->plan) {
+        plan_print(o, gpt_measure);
+        return job_finish(0);
+    }
     trainer_start(t);
     set_deadlines(t);
 

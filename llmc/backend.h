@@ -27,6 +27,7 @@ typedef struct {
 void backend_start(const BackendOptions* options);
 void backend_finish(void);
 
+bool backend_is_gpu(void);  // at any time
 const char* backend_describe(void);
 double backend_peak_flops(void);       // of this rank's share of its device, or 0 if not known
 void backend_phase(const char* name);  // names what follows, for a profiler; NULL names nothing

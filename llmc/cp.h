@@ -114,6 +114,10 @@ void cp_place(ContextParallel* cp, Arenas* memory, int head_size);
 void cp_place_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena);
 void cp_place_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena);
 
+// What this rank sends for a layer, forward and backward, with so many calls of cp_distribute.
+int64_t cp_ring_bytes(const ContextParallel* cp);
+int64_t cp_ulysses_bytes(const ContextParallel* cp, int distributions);
+
 // The index of this rank's i-th token, and the other way round: -1 if another rank has it.
 int64_t cp_token(const ContextParallel* cp, int64_t i);
 int64_t cp_find(const ContextParallel* cp, int64_t token);

@@ -23,6 +23,7 @@ typedef enum {
 // What becomes of a flag in a file.
 typedef enum {
     UNSAVED,
+    PLANNED,  // not saved either: --plan takes it, or chooses it
     SHAPE,    // inherited by -e FILE and --resume, and neither may change it
     CONTEXT,  // inherited by both, and only -e FILE may change it
     FIXED,    // inherited by --resume, which may not change it
@@ -115,17 +116,17 @@ static const Flag FLAGS[] = {
     {"seed", 0, INTEGER, AT(seed), FIXED, "N", 0, MANY, "42", "for weights and the order of rows"},
 
     {.help = "Parallel (ranks = DP x CP x TP, and DP takes those that remain)"},
-    {"cp", 0, INTEGER, AT(cp), UNSAVED, "N", 1, 1 << 16, "1", "ranks that share each row"},
-    {"cp-scheme", 0, CHOICE, AT(cp_scheme), UNSAVED, "ring|ulysses|megatron", 0, 0, "ring",
+    {"cp", 0, INTEGER, AT(cp), PLANNED, "N", 1, 1 << 16, "1", "ranks that share each row"},
+    {"cp-scheme", 0, CHOICE, AT(cp_scheme), PLANNED, "ring|ulysses|megatron", 0, 0, "ring",
         "how attention spans them"},
-    {"cp-layout", 0, CHOICE, AT(cp_layout), UNSAVED, "contiguous|zigzag|striped", 0, 0, "zigzag",
+    {"cp-layout", 0, CHOICE, AT(cp_layout), PLANNED, "contiguous|zigzag|striped", 0, 0, "zigzag",
         "ring: which tokens a rank holds"},
-    {"cp-comm", 0, CHOICE, AT(cp_comm), UNSAVED, "allgather|p2p", 0, 0, "allgather",
+    {"cp-comm", 0, CHOICE, AT(cp_comm), PLANNED, "allgather|p2p", 0, 0, "allgather",
         "megatron: how keys and values travel"},
-    {"ulysses", 0, INTEGER, AT(ulysses), UNSAVED, "N", 1, 1 << 16, "1",
+    {"ulysses", 0, INTEGER, AT(ulysses), PLANNED, "N", 1, 1 << 16, "1",
         "this factor of --cp is Ulysses, inside ring or megatron"},
-    {"tp", 0, INTEGER, AT(tp), UNSAVED, "N", 1, MAX_HEADS, "1", "ranks that share each matrix"},
-    {"sp", 0, SWITCH, AT(sp), UNSAVED, "", 0, 1, "0",
+    {"tp", 0, INTEGER, AT(tp), PLANNED, "N", 1, MAX_HEADS, "1", "ranks that share each matrix"},
+    {"sp", 0, SWITCH, AT(sp), PLANNED, "", 0, 1, "0",
         "TP ranks also split norms and residuals by token"},
     {"threads", 0, INTEGER, AT(threads), UNSAVED, "N", 1, 4096,
         "(OMP_NUM_THREADS, or cores / ranks)", "CPU threads a rank"},
@@ -135,9 +136,9 @@ static const Flag FLAGS[] = {
         "GPUs: a faster backward pass, but runs differ in rounding"},
 
     {.help = "Memory"},
-    {"zero", 'z', CHOICE, AT(zero), UNSAVED, "0|1", 0, 0, "0",
+    {"zero", 'z', CHOICE, AT(zero), PLANNED, "0|1", 0, 0, "0",
         "1 shards the optimizer over DP x CP"},
-    {"recompute", 'r', CHOICE, AT(recompute), UNSAVED, "0|1|2", 0, 0, "0",
+    {"recompute", 'r', CHOICE, AT(recompute), PLANNED, "0|1|2", 0, 0, "0",
         "1 recomputes norms and GELU; 2 all but attention"},
     {"loss-chunk", 0, TOKENS, AT(loss_chunk), UNSAVED, "N", 1, MAX_TOKENS,
         "(4K, or 64M / vocabulary)", "tokens that have logits at once"},
@@ -175,6 +176,23 @@ static const Flag FLAGS[] = {
         "test_gpt_cp: compare with such a file"},
     {"help", 'h', SWITCH, AT(help), UNSAVED, "", 0, 1, "0", "print this"},
     {"version", 0, SWITCH, AT(version), UNSAVED, "", 0, 1, "0", "print the version"},
+
+    {.help = "Planning (needs no GPU, data or mpirun; the Parallel and Memory flags narrow it)"},
+    {"plan", 0, INTEGER, AT(plan), PLANNED, "RANKS", 0, 1 << 16, "0",
+        "list every layout of so many ranks, best first"},
+    {"gpu", 0, TEXT, AT(gpu), PLANNED, "NAME", 0, 0, "(this CPU, or in a CUDA build h100)",
+        "such as a100 or rtx4090"},
+    {"gpu-memory", 0, REAL, AT(gpu_memory), PLANNED, "GIB", 0, 1e6, "(the GPU's)",
+        "that a rank can have"},
+    {"gpu-tflops", 0, REAL, AT(gpu_tflops), PLANNED, "X", 0, 1e6, "(the GPU's)", "its peak"},
+    {"link-gbs", 0, REAL, AT(link_gbs), PLANNED, "X", 0, 1e6, "(the GPU's)",
+        "GB/s one way, within a node"},
+    {"network-gbs", 0, REAL, AT(network_gbs), PLANNED, "X", 0, 1e6, "(50)",
+        "GB/s one way for a GPU, between nodes"},
+    {"gpus-per-node", 0, INTEGER, AT(gpus_per_node), PLANNED, "N", 1, 1 << 16, "(8)",
+        "ranks that the links join"},
+    {"doc-length", 0, TOKENS, AT(doc_length), PLANNED, "N", 0, MAX_TOKENS, "0",
+        "the average under --doc-mask; 0 is a whole row"},
 };
 // clang-format on
 
@@ -367,6 +385,28 @@ static const Flag* flag_of(const char* arg) {
     return f;
 }
 
+static void add_to_command(Options* o, char** words, int count) {
+    char* text;
+    size_t length;
+    FILE* out = open_memstream(&text, &length);
+    fputs(options_command(o) ? options_command(o) : "", out);
+    for (int i = 0; i < count; i++) {
+        const char* quote = words[i][strcspn(words[i], " \t\n*?[]{}()<>|&;$`\\\"'#~!")] ? "'" : "";
+        fprintf(out, "%s%s", ftell(out) ? " " : "", quote);
+        for (const char* c = words[i]; *c; c++) {
+            fprintf(out, *c == '\'' ? "'\\%c'" : "%c", *c);
+        }
+        fputs(quote, out);
+    }
+    fclose(out);
+    metadata_set(&o->texts, "command", "%s", text);
+    free(text);
+}
+
+const char* options_command(const Options* o) {
+    return metadata_get(&o->texts, "command");
+}
+
 // Takes one flag and its values from the start of `args`, and returns how many words they were.
 static int parse_flag(Options* o, char** args) {
     const Flag* f = flag_of(args[0]);
@@ -395,6 +435,7 @@ static int parse_flag(Options* o, char** args) {
     set_value(o, f, text, "");
     free(text);
     o->given[f - FLAGS] = true;
+    add_to_command(o, args, f->role == PLANNED || f->letter == 'd' ? 0 : used);
     return used;
 }
 
@@ -407,6 +448,7 @@ bool options_parse(Options* o, char** argv, bool is_test) {
             *(int64_t*)((char*)o + f->offset) = UNSET;
         }
     }
+    add_to_command(o, argv, 1);
     for (char** args = argv + 1; *args;) {
         args += parse_flag(o, args);
     }
@@ -427,7 +469,7 @@ void options_free(Options* o) {
 
 void options_save(const Options* o, Metadata* metadata) {
     for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
-        if (f->role == UNSAVED) {
+        if (f->role <= PLANNED) {
             continue;
         }
         if (f->kind != PATHS && f->kind != TEXT) {
@@ -444,7 +486,7 @@ void options_save(const Options* o, Metadata* metadata) {
 void options_inherit(Options* o, const Safetensors* file, bool resume) {
     char* source = text_format("in %s, ", file->path);
     for (const Flag* f = FLAGS; f < FLAGS + COUNT(FLAGS); f++) {
-        const char* saved = f->role == UNSAVED ? NULL : metadata_get(&file->metadata, f->name);
+        const char* saved = f->role <= PLANNED ? NULL : metadata_get(&file->metadata, f->name);
         if (!saved && f->role == SHAPE) {
             fail("%s does not say what --%s its model has", file->path, f->name);
         }

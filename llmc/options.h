@@ -40,6 +40,10 @@ typedef struct {
     const char *dump_grads, *trace, *reference;
     int64_t eval, help, version;
 
+    int64_t plan, gpus_per_node, doc_length;
+    const char* gpu;
+    double gpu_memory, gpu_tflops, link_gbs, network_gbs;
+
     bool is_test;     // these are test_gpt_cp's flags
     bool given[128];  // the table's flag i was on the command line
     Metadata texts;   // owns the strings above
@@ -53,6 +57,9 @@ void options_free(Options* o);
 bool options_given(const Options* o, const char* name);
 ShortText options_text(const Options* o, const char* name);             // of a number or a choice
 void options_default(Options* o, const char* name, const char* value);  // unless it was given
+
+// The command line for a shell, without the flags that --plan takes or chooses.
+const char* options_command(const Options* o);
 
 // Records the settings that make the run what it is. The layout is not among them.
 void options_save(const Options* o, Metadata* metadata);

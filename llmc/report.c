@@ -47,10 +47,11 @@ void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
         mesh->world.size == 1 ? "" : "s", mesh->dp.size, o->cp, cp, mesh->tp.size,
         o->sp ? ", SP" : "", o->zero ? ", ZeRO-1" : "");
     say("device   %s", backend_describe());
+    const double activation_bytes = job_max((double)size->activation_bytes);
     say("memory   %s a rank: %s of weights%s, %s of activations",
-        text_bytes((double)(size->parameter_bytes + size->activation_bytes)).text,
+        text_bytes((double)size->parameter_bytes + activation_bytes).text,
         text_bytes((double)size->parameter_bytes).text, o->eval ? "" : " and optimizer",
-        text_bytes((double)size->activation_bytes).text);
+        text_bytes(activation_bytes).text);
 
     report_data("train", o, train);
     report_data("val", o, val);

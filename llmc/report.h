@@ -2,14 +2,21 @@
 // on the screen and in log.jsonl.
 #pragma once
 
+#include "cp.h"
 #include "dataloader.h"
 #include "mesh.h"
 
+// The model as one rank has it.
 typedef struct {
-    int64_t parameters;
-    int64_t parameter_bytes, activation_bytes;  // of the largest rank
+    int64_t parameters;  // of the whole model
+    double token_flops;  // in the whole model's matrix products
+    int64_t parameter_bytes, activation_bytes;
+    Layout layout;
+    int heads;                          // inside attention
+    int64_t ring_bytes, ulysses_bytes;  // sent for a layer and micro-batch
 } ModelSize;
 
+// All ranks call it, and it shows the largest's memory.
 void report_start(const Options* o, const Mesh* mesh, const ModelSize* size,
                   const DataLoader* train, const DataLoader* val);
 

@@ -80,7 +80,7 @@ static void refuse_unused_flags(const Options* o) {
         bool applies;
         const char* needs;
     } rules[] = {
-        {"sp", o->tp > 1 || !o->sp, "--tp 2 or more"},
+        {"sp", o->tp > 1 || !o->sp || o->plan, "--tp 2 or more"},
         {"cp-comm", megatron, "--cp-scheme megatron"},
         {"cp-layout", ring || (megatron && o->cp_layout == LAYOUT_ZIGZAG),
          "--cp-scheme ring (megatron is always zigzag, and ulysses splits by head)"},
@@ -98,6 +98,14 @@ static void refuse_unused_flags(const Options* o) {
         {"keep", o->out, "-o DIR"},
         {"val-every", o->val || !o->val_every, "validation data, -j GLOB"},
         {"val-batches", o->val, "validation data, -j GLOB"},
+        {"gpu", o->plan, "--plan RANKS"},
+        {"gpu-memory", o->plan, "--plan RANKS"},
+        {"gpu-tflops", o->plan, "--plan RANKS"},
+        {"link-gbs", o->plan, "--plan RANKS"},
+        {"network-gbs", o->plan, "--plan RANKS"},
+        {"gpus-per-node", o->plan, "--plan RANKS"},
+        {"doc-length", o->plan && o->doc_mask, "--plan RANKS and --doc-mask"},
+        {"plan", !o->is_test && !o->eval, "train_gpt_cp, without --eval"},
         {"reference", o->is_test, "test_gpt_cp"},
         {"dump-grads", o->steps != 0 && !o->eval, "a step, -x 1 or more and no --eval"},
         {"eval", o->val || samples || !o->eval, "validation data, -j GLOB, or a prompt"},
@@ -119,9 +127,11 @@ static void open_data(Options* o, Inputs* in) {
     } else if (o->prompt_file) {
         o->prompt = NULL;
     }
-    in->train = tokens_open(o->eval ? NULL : o->train);
-    in->val = tokens_open(o->val);
-    in->prompt = tokens_open(o->prompt_file);
+    if (!o->plan) {
+        in->train = tokens_open(o->eval ? NULL : o->train);
+        in->val = tokens_open(o->val);
+        in->prompt = tokens_open(o->prompt_file);
+    }
     Tokenizer* tokenizer = &in->tokenizer;
     TokenStream* const streams[] = {&in->prompt, &in->val, &in->train};
     tokenizer_note(tokenizer, &in->model.metadata, in->model.path);
@@ -138,7 +148,7 @@ static void open_data(Options* o, Inputs* in) {
         const bool gpt2 = o->vocab == 50257 || o->vocab == 50304;
         o->eot = tokenizer_number(tokenizer, "tokenizer_eot", gpt2 ? 50256 : 0);
     }
-    if (o->tokenizer || settings_has_samples(o)) {
+    if (!o->plan && (o->tokenizer || settings_has_samples(o))) {
         tokenizer_load(tokenizer, o->tokenizer, o->vocab);
     }
     if (o->prompt && (!tokenizer_is_bytes(tokenizer, o->vocab) || o->vocab < 256)) {
@@ -252,7 +262,7 @@ void settings_resolve(Options* o, Inputs* in, int ranks) {
         in->trained_length = checkpoint_count(&in->model, "trained_length");
     }
     refuse_unused_flags(o);
-    if (!o->train && !o->is_test && !o->eval) {
+    if (!o->train && !o->is_test && !o->eval && !o->plan) {
         fail("no training data; give -i FILE, or see --help");
     }
     if (o->eval && o->train) {
@@ -261,6 +271,15 @@ void settings_resolve(Options* o, Inputs* in, int ranks) {
     open_data(o, in);
     resolve_rope(o, in->trained_length);
     resolve_model(o);
+    if (!o->plan) {
+        settings_resolve_layout(o, ranks);
+        return;
+    }
+    // Every layout must do the same step, so it cannot depend on DP.
+    resolve_batch(o, o->cp * o->tp);
+}
+
+void settings_resolve_layout(Options* o, int ranks) {
     resolve_mesh(o, ranks);
     resolve_batch(o, ranks);
 }

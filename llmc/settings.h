@@ -17,6 +17,10 @@ typedef struct {
 // Opens the inputs, applies the preset or the model file, works out the defaults that remain (but
 // for -x, which counts the data's rows), and refuses what cannot run on `ranks` ranks.
 void settings_resolve(Options* o, Inputs* inputs, int ranks);
+
+// The part that depends on the layout, which settings_resolve leaves out under --plan.
+void settings_resolve_layout(Options* o, int ranks);
+
 void inputs_close(Inputs* inputs);
 
 bool settings_has_samples(const Options* o);

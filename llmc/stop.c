@@ -50,7 +50,8 @@ bool stop_now(void) {
     const double now = now_seconds();
     stop.longest_piece = fmax(stop.longest_piece, stop.last_call ? now - stop.last_call : 0);
     stop.last_call = now;
-    const bool late = stop.limit > 0 && now - stop.start + 1.25 * (stop.longest_piece + stop.reserve) > stop.limit;
+    const bool late = stop.limit > 0 &&
+                      now - stop.start + 1.25 * (stop.longest_piece + stop.reserve) > stop.limit;
     if (!stop.agreed) {
         stop.agreed = (int)job_max(late ? OUT_OF_TIME : signalled);
     }

@@ -60,8 +60,8 @@ for p in bf16 fp32; do
     check "gradients $p, one rank" 30 build/cuda-$p/test_gpt_cp --arch llama --kv-heads 1 -x 3
 done
 check "attention bf16, atomic dQ" 30 $bf16/dev/tests/attention atomic
-check "benchmark of attention" 90 "$python" dev/bench/attention.py --device cuda --channels 2048 \
-    --tokens $((tokens / 8))
+bench=(env PYTHONPATH=dev "$python" dev/bench/bench.py --device cuda --tokens "$tokens" --only)
+check "benchmark of attention" 90 "${bench[@]}" attention
 
 while (($(cat "$work/text" 2>/dev/null | wc -c) <= tokens)); do cat llmc/*.c >>"$work/text"; done
 check "d12 at $tokens tokens, one GPU" 60 $bf16/train_gpt_cp -e d12 -i "$work/text" -t "$tokens" -x 3
@@ -91,12 +91,7 @@ for tool in memcheck racecheck synccheck; do
     check "compute-sanitizer $tool" 45 compute-sanitizer --tool $tool --error-exitcode 1 \
         $bf16/test_gpt_cp -t 300 --layers 1 --doc-mask
 done
-if "$python" -c 'import torch, transformers' 2>/dev/null; then
-    check "benchmark of a step" 120 "$python" dev/bench/step.py --device cuda --model d12 \
-        --tokens $((tokens / 4)) --steps 5
-else
-    outcome skipped "benchmark of a step: $python lacks torch or transformers"
-fi
+check "benchmark of a step" 150 "${bench[@]}" step
 
 printf '%s\n' "" "==== summary, after $SECONDS s" "${summary[@]}" >>"$report"
 echo "The report is $report"

@@ -131,13 +131,25 @@ def test_huge_tensors_stay_in_bounds(tmp):
     assert " | MFU " in train("--dry --gpu h100", *flags).succeeds().out
 
 
+@cases(("128K", 12), ("1M", 72))
+def test_d12_fits_one_gpu(tmp, length, gib):
+    flags = f"-e d12 -t {length} -r 2 -x 1 -i", source_text(tmp, 1 << 20 | 1)
+    out = train("--dry --gpu h100", *flags).succeeds().out
+    held = float(re.search(r"memory +(\S+) GiB", out)[1]) + 1 / 32  # with the workspace
+    planned = run(build_cuda("bf16") / "train_gpt_cp", *flags, "--plan 1").succeeds().out
+    assert (
+        held <= gib and abs(float(re.search(r"\n +\S+ +(\S+) GiB", planned)[1]) / held - 1) < 0.01
+    )
+    return f"{held:.1f} GiB"
+
+
 def test_error_messages(tmp):
     data = "-i", source_text(tmp, 140000)
     small = *data, SMALL, "-t 64 -x 1"
     train("--gpu t4", *small).refuses("T4", "7.5", "PRECISION=fp32")
     train("--gpu t4", *small, precision="fp32").refuses("GPU_COMPUTE_CAPABILITY=75")
     train("", *small, env={"CUDA_VISIBLE_DEVICES": ""}).refuses("no GPU is visible")
-    train("--gpu rtx4090", *data, "-e d12 -t 128K").refuses("needs 4", "can have 22", "--cp")
+    train("--gpu rtx4090", *data, "-e d12 -t 128K").refuses("needs 4", "can have 22", "-r 2")
     train("--refuse cublasLtMatmul", *small).refuses("cuBLASLt failed")
     train("--refuse ncclSend", *small, "--cp 2", ranks=2).refuses("NCCL failed", "NCCL_DEBUG")
     endless = *small, "--cp 2 -x 1000000"

@@ -93,3 +93,8 @@ void ring_backward(ContextParallel* cp, const floatX* dout, const float* delta,
         add_rows(cp->dkv, width, arrived, width, width, tokens);
     }
 }
+
+// Every other member's KV, forward and again backward, and its dKV. megatron.c sends the same.
+int64_t cp_ring_bytes(const ContextParallel* cp) {
+    return (cp->ring->size - 1) * cp->kv_count * (int64_t)(2 * sizeof(floatX) + sizeof(float));
+}

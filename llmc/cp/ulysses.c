@@ -138,3 +138,19 @@ void ulysses_backward(ContextParallel* cp, Qkv dqkv, const floatX* dout, const C
     gather(cp, sum + local_v, cp->dkv + cp->kv_count / 2, cp->kv_heads, float_head, ADD_FLOATS);
     cast_to_x(dqkv.kv, sum, 2 * local_v);
 }
+
+// What the scatters and gathers above send, in their order.
+int64_t cp_ulysses_bytes(const ContextParallel* cp, int distributions) {
+    const int64_t head = cp->shape.head_size * (int64_t)sizeof(floatX);
+    const int64_t float_head = cp->shape.head_size * (int64_t)sizeof(float);
+    int64_t a_token = 0;
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        const int64_t q = heads_of(cp, rank, cp->heads).count;
+        const int64_t kv = heads_of(cp, rank, cp->kv_heads).count;
+        const int64_t forward = distributions * (q + 2 * kv) * head + cp->shape.heads * head;
+        const int64_t backward =
+            q * (head + 4) + cp->shape.heads * head + 2 * cp->shape.kv_heads * float_head;
+        a_token += rank == cp->ulysses->rank ? 0 : forward + backward;
+    }
+    return cp->tokens * a_token;
+}

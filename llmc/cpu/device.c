@@ -52,6 +52,10 @@ void backend_finish(void) {
     free(cpu.scratch);
 }
 
+bool backend_is_gpu(void) {
+    return false;
+}
+
 const char* backend_describe(void) {
     return cpu.description;
 }

@@ -16,29 +16,6 @@ Gpu gpu;
 static char description[512];
 static double peak_flops;
 
-// NVIDIA's data sheets, in TFLOP/s: dense bf16 with fp32 sums, and plain fp32. The first match
-// wins.
-static const struct {
-    const char* name;
-    double bf16, fp32;
-} PEAKS[] = {
-    {"A100", 312, 19.5},    {"A800", 312, 19.5},     {"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60},
-    {"H100", 989, 67},      {"H200 NVL", 835, 60},   {"H200", 989, 67},      {"GH200", 989, 67},
-    {"B200", 2250, 75},     {"L40S", 362, 91.6},     {"L4", 121, 30.3},      {"A10", 125, 31.2},
-    {"RTX 3090", 71, 35.6}, {"RTX 4090", 165, 82.6},
-};
-
-// By whole words: an A10 is no A100. A laptop's chip and a MIG slice have only the name in common.
-static double peak_of(const char* name) {
-    for (int i = 0; i < COUNT(PEAKS) && !strstr(name, "Laptop") && !strstr(name, "MIG"); i++) {
-        const char* at = strstr(name, PEAKS[i].name);
-        if (at && (at == name || at[-1] == ' ') && strchr(" -", at[strlen(PEAKS[i].name)])) {
-            return 1e12 * (X_IS_BF16 ? PEAKS[i].bf16 : PEAKS[i].fp32);
-        }
-    }
-    return 0;
-}
-
 void cuda_check(cudaError_t error, const char* file, int line) {
     struct cudaDeviceProp p;
     if (error == cudaSuccess) {
@@ -98,7 +75,7 @@ void backend_start(const BackendOptions* options) {
         say("note: there are more ranks than GPUs, so ranks share them, and their tensors travel "
             "through host memory. The results are right, but one rank a GPU is much faster");
     }
-    peak_flops = peak_of(p.name) / sharers;
+    peak_flops = gpu_model(p.name) ? gpu_peak_flops(gpu_model(p.name)) / sharers : 0;
     snprintf(description, sizeof description, "%s, %s, %s attention%s, cuBLASLt%s", p.name,
              PRECISION_NAME, X_IS_BF16 ? "tensor-core" : "plain",
              X_IS_BF16 && gpu.atomic_dq ? " with atomic dQ" : "",
@@ -122,6 +99,10 @@ void backend_finish(void) {
     memory_finish();
     matmul_finish();
     CUDA(cudaStreamDestroy(gpu.stream));
+}
+
+bool backend_is_gpu(void) {
+    return true;
 }
 
 const char* backend_describe(void) {

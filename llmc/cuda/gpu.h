@@ -9,10 +9,9 @@
 extern "C" {
 #endif
 #include "llmc/backend.h"
+#include "llmc/gpus.h"
 #include "llmc/job.h"
 #include "llmc/trace.h"
-
-#define WORKSPACE_BYTES (32 << 20)  // what NVIDIA advises for cuBLASLt on Hopper
 
 typedef struct {
     int device;

@@ -46,12 +46,12 @@ static void lt_check(cublasStatus_t status, int line) {
 }
 
 void matmul_start(void) {
-    const uint64_t workspace = WORKSPACE_BYTES;
+    const uint64_t workspace = GPU_WORKSPACE_BYTES;
     const uint32_t alignment = 16;  // left alone, it would count on 256
     const uint32_t in_fp32 = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;  // and in a fixed order
     LT(cublasLtCreate(&lt.handle));
     LT(cublasLtMatmulPreferenceCreate(&lt.preference));
-    PREFER(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace);
+    PREFER(CUBLASLT_MATMUL_PREF_MAX_GPU_WORKSPACE_BYTES, workspace);
     PREFER(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32);
     PREFER(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment);
     PREFER(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment);
@@ -138,7 +138,7 @@ static void run(Shape s, void* c, bool add, const floatX* a, const floatX* b, co
     const float alpha = 1;
     const float beta = add ? 1 : 0;
     LT(cublasLtMatmul(lt.handle, p->description, &alpha, b, p->b, a, p->a, &beta, c, p->c, c, p->c,
-                      &p->algorithm, gpu.workspace, WORKSPACE_BYTES, gpu.stream));
+                      &p->algorithm, gpu.workspace, GPU_WORKSPACE_BYTES, gpu.stream));
 }
 
 // A bf16 result is made in one go, since it would be rounded after every block.

@@ -22,7 +22,7 @@ static struct {
 } memory;
 
 void memory_start(int ranks_here) {
-    gpu.workspace = device_alloc(WORKSPACE_BYTES);
+    gpu.workspace = device_alloc(GPU_WORKSPACE_BYTES);
     CUDA(cudaMallocHost((void**)&memory.stages, (size_t)STAGES * STAGE_BYTES));
     for (int i = 0; i < STAGES; i++) {
         CUDA(cudaEventCreateWithFlags(&memory.emptied[i], cudaEventDisableTiming));

@@ -70,7 +70,7 @@ __global__ void add_parts_kernel(float* sums, const float* partial, int parts, i
 
 void add_column_sums(float* dbias, float* dgain, const floatX* dout, const floatX* x,
                      const float* stats, int64_t n, int64_t width) {
-    const int64_t room = WORKSPACE_BYTES / (2 * width * (int64_t)sizeof(float));
+    const int64_t room = GPU_WORKSPACE_BYTES / (2 * width * (int64_t)sizeof(float));
     const int parts = (int)min64(ceil_div(n, 128), min64(room, 1024));
     float* partial = (float*)gpu.workspace;
     const auto kernel = dgain ? partial_sums_kernel<true> : partial_sums_kernel<false>;

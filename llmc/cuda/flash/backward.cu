@@ -246,7 +246,7 @@ static void run_backward(const Attention& a) {
     using Shared = typename Dkv<D>::Shared;
     const int bytes = gpu.atomic_dq ? sizeof(Shared) : offsetof(Shared, ds);
     Query* gathered = (Query*)gpu.workspace;
-    const int64_t most = WORKSPACE_BYTES / (int64_t)sizeof(Query) / a.heads / OWNED * OWNED;
+    const int64_t most = GPU_WORKSPACE_BYTES / (int64_t)sizeof(Query) / a.heads / OWNED * OWNED;
     for (int64_t at = 0; at < a.tokens; at += most) {
         const Span batch = {(int)at, (int)min64(at + most, a.tokens)};
         LAUNCH(gather_queries_kernel, dim3(blocks_for(batch.end - at), a.heads), gathered, a,

@@ -1,0 +1,87 @@
+"""PyTorch's side of bench.py. It takes a job as JSON, and prints the result as JSON."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def fastest(work: Callable[[], object], device: str, at_least: int = 1) -> float:
+    times: list[float] = []
+    while len(times) < at_least or sum(times) < 2:
+        start = time.perf_counter()
+        work()
+        getattr(torch, device).synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def attention(device: str, precision: str, shape: list[int], backend: str) -> list[float]:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    *inputs, dout = torch.randn((4, 1, *shape), dtype=dtype, device=device).transpose(2, 3)
+    q, k, v = (x.detach().requires_grad_() for x in inputs)
+    outputs: list[Any] = []
+
+    def forward() -> None:
+        outputs[:] = [torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)]
+
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        return [
+            fastest(forward, device),
+            fastest(lambda: torch.autograd.grad(outputs, (q, k, v), dout, True), device),
+        ]
+
+
+def step(
+    device: str, precision: str, shape: list[int], tokens: int, steps: int, compiled: bool
+) -> list[float]:
+    """AdamW on Starcoder2, which is the trainer's default model, with bf16 by autocast."""
+    from transformers import Starcoder2Config, Starcoder2ForCausalLM
+
+    layers, channels, heads, vocab = shape
+    config = Starcoder2Config(
+        vocab_size=vocab,
+        hidden_size=channels,
+        intermediate_size=4 * channels,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        max_position_embeddings=tokens,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    model = Starcoder2ForCausalLM(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
+    row = torch.randint(97, 123, (tokens + 1,), device=device)
+
+    def loss_of(row: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            logits = model(row[None, :-1]).logits[0]
+            return torch.nn.functional.cross_entropy(logits, row[1:])
+
+    # A layer at a time: compiled whole, transformers builds a dense mask of T x T.
+    for layer in model.model.layers if compiled else []:
+        layer.compile()
+
+    def one_step() -> None:
+        loss_of(row).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    seconds = fastest(one_step, device, steps + compiled)
+    return [seconds, torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else 0]
+
+
+if __name__ == "__main__":
+    kind, *arguments = json.loads(sys.argv[1])
+    try:
+        print(json.dumps(attention(*arguments) if kind == "attention" else step(*arguments)))
+    except RuntimeError as refusal:
+        print(json.dumps(str(refusal).strip().splitlines()[0]))
