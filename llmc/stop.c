@@ -17,7 +17,7 @@ static struct {
 
 static void on_signal(int number) {
     static const char note[] = "\nstopping after this micro-batch; Ctrl-C again stops at once\n";
-    signalled = number;
+    signalled = signalled ? signalled : number;
     if (number == SIGINT && write(STDERR_FILENO, note, sizeof note - 1) < 0) {
         return;
     }
@@ -28,6 +28,7 @@ void stop_catch_signals(void) {
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGUSR1, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGPIPE, &action, NULL);  // Ctrl-C also ends a `tee` that the output goes to
     action.sa_flags |= SA_RESETHAND;
     sigaction(SIGINT, &action, NULL);
     signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails as on a full disk
@@ -38,6 +39,7 @@ void stop_configure(bool saves, double max_minutes) {
     if (!saves) {
         signal(SIGTERM, SIG_DFL);
         signal(SIGINT, SIG_DFL);
+        signal(SIGPIPE, SIG_DFL);
     }
 }
 
@@ -63,5 +65,6 @@ const char* stop_reason(void) {
            : stop.agreed == SIGUSR1   ? "SIGUSR1"
            : stop.agreed == SIGTERM   ? "SIGTERM"
            : stop.agreed == SIGINT    ? "Ctrl-C"
+           : stop.agreed == SIGPIPE ? "the end of its output"
                                       : NULL;
 }

@@ -97,9 +97,9 @@ def test_a_signal_saves_the_last_whole_step(tmp, name, ranks, whom):
         pid = job.pid if whom == "job" else int((tmp / "pid.1").read_text())
         os.kill(pid, getattr(signal, name))
         status = job.wait(60)
-    assert status == 75 or (name, ranks, whom) == ("SIGTERM", 2, "job")  # mpirun has its own
     steps = read_log(tmp / "a", "step")[-1]
-    assert says(tmp, f"after step {steps}; --resume")()
+    if (name, ranks, whom) != ("SIGTERM", 2, "job"):  # mpirun then keeps the output and the status
+        assert status == 75 and says(tmp, f"after step {steps}; --resume")()
     for folder in ("a", "b"):
         train(
             *flags, tmp / folder, "--resume -x", steps + 1, ranks=ranks, precision="bf16"
@@ -113,6 +113,12 @@ def test_a_signal_abandons_a_long_step(tmp):
         wait_for(job, (tmp / "log.jsonl").exists)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(60) == 75 and read_log(tmp) == []
+
+
+def test_a_closed_pipe_saves(tmp):
+    piped = ["sh", "-c", '"$@" | head -n 20', "sh"]
+    train("-i", source_text(tmp), SMALL, FOREVER, "-o", tmp, under=[piped]).succeeds()
+    assert checkpoint(tmp, read_log(tmp, "step")[-1]).exists()
 
 
 def test_by_the_clock(tmp):
