@@ -42,7 +42,8 @@ ifeq ($(filter bf16 fp32,$(PRECISION)),)
 $(error PRECISION must be bf16 or fp32, not '$(PRECISION)')
 endif
 
-LIBRARY := $(patsubst %,$(BUILD)/%.o,$(basename $(wildcard llmc/*.c llmc/cp/*.c) $(SOURCES)))
+LIBRARY := $(patsubst %,$(BUILD)/%.o,$(basename $(SOURCES) \
+    $(wildcard $(addprefix llmc/,*.c cp/*.c run/*.c io/*.c system/*.c))))
 PROGRAMS := train_gpt_cp test_gpt_cp
 DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c dev/pictures/*.c) \
     dev/lessons/wall.c)
@@ -64,8 +65,9 @@ $(BUILD)/train_gpt_cp: $(BUILD)/train_gpt_cp.o $(LIBRARY)
 $(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/float64/gpt64.o $(LIBRARY)
 	@$(LINK) $^ $(LIBS) -o $@
 
-$(BUILD)/dev/fuzz/parsers: %: %.o $(LIBRARY)
-	@$(LINK) -fsanitize=fuzzer $^ $(LIBS) -o $@
+PARSERS := $(addprefix %/,job.o watchdog.o command.o flags.o settings.o checkpoint.o)
+$(BUILD)/dev/fuzz/parsers: %: %.o $(filter $(BUILD)/llmc/io/% $(PARSERS),$(LIBRARY))
+	@$(LINK) -fsanitize=fuzzer -Wl,--gc-sections $^ -o $@
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D) && echo "cc $<"

@@ -11,6 +11,7 @@
 extern "C" {
 #endif
 #include "dev/float64/gpt64.h"
+#include "llmc/run/checkpoint.h"
 #ifdef __cplusplus
 }
 #endif
@@ -35,7 +36,8 @@ static Tolerances choose_tolerances(bool any_bf16, int64_t targets) {
 
 // Only rank 0 has the reference and the whole tensors; the other ranks' verdicts stay empty.
 typedef struct {
-    Trainer trainer;
+    Run run;
+    GPT gpt;
     Gpt64 reference;
     Safetensors file;  // of --reference
     Tolerances tolerance;
@@ -52,7 +54,7 @@ static void verdict(Check* c, const char* name, double error, double tolerance, 
 }
 
 static void compare_number(Check* c, const char* what, double ours, double theirs, double limit) {
-    char* name = text_format("step %" PRId64 " %s", c->trainer.step + 1, what);
+    char* name = text_format("step %" PRId64 " %s", c->run.step + 1, what);
     char* note = text_format("  %.7g against %.7g", ours, theirs);
     verdict(c, name, fabs(ours - theirs) / fabs(theirs), limit, note);
     free(name);
@@ -107,9 +109,9 @@ static float* gather_weights(const Params* params) {
     return all;
 }
 
-static void start_float64(Check* c, const float* start) {
-    const Options* o = &c->trainer.options;
-    const Params* params = &c->trainer.gpt.params;
+static void start_float64(Check* c, const float* initial) {
+    const Options* o = &c->run.options;
+    const Params* params = &c->gpt.params;
     const Gpt64Config config = reference_config(o);
     const double flops = gpt64_flops(&config, o->seq_len) * (double)(o->steps * rows_per_step(o));
     say("against  float64: %sFLOP and %s on rank 0, about %s at 5 GFLOP/s%s",
@@ -124,21 +126,21 @@ static void start_float64(Check* c, const float* start) {
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         double* master = size_here(t) ? twin_of(c, t)->master : NULL;
         for (int64_t i = 0; master && i < size_here(t); i++) {
-            master[i] = *start++;
+            master[i] = *initial++;
         }
     }
 }
 
 // Returns the loss of the step that the trainer is at, and leaves its gradients.
 static double run_float64(Check* c) {
-    const Trainer* t = &c->trainer;
-    const int64_t T = t->options.seq_len;
-    const int64_t rows = rows_per_step(&t->options);
+    const Run* run = &c->run;
+    const int64_t T = run->options.seq_len;
+    const int64_t rows = rows_per_step(&run->options);
     int32_t* tokens = (int32_t*)host_alloc((T + 1) * (int64_t)sizeof(int32_t));
     double loss = 0;
     gpt64_begin_step(&c->reference);
-    for (int64_t n = t->step * rows; job_rank() == 0 && n < (t->step + 1) * rows; n++) {
-        tokens_read(&t->train.stream, tokens, dataloader_row_start(&t->train, n), T + 1);
+    for (int64_t n = run->step * rows; job_rank() == 0 && n < (run->step + 1) * rows; n++) {
+        tokens_read(&run->train.stream, tokens, dataloader_row_start(&run->train, n), T + 1);
         loss += gpt64_add_row(&c->reference, tokens, T, 1 / (double)(rows * T));
     }
     free(tokens);
@@ -157,7 +159,7 @@ static const char* reference_says(const Check* c, const char* key) {
 // "loss" is the first step's. dev/reference.py adds "loss.2", "norm.2" and so on.
 static double reference_number(const Check* c, const char* what) {
     char key[32];
-    snprintf(key, sizeof key, c->trainer.step ? "%s.%d" : "%s", what, (int)c->trainer.step + 1);
+    snprintf(key, sizeof key, c->run.step ? "%s.%d" : "%s", what, (int)c->run.step + 1);
     return strtod(reference_says(c, key), NULL);
 }
 
@@ -185,7 +187,7 @@ static double* reference_tensor(const Check* c, const Tensor* t, Field field) {
 static void require_same(const Check* c, const char* const* settings, int count) {
     for (int i = 0; i < count; i++) {
         const char* theirs = reference_says(c, settings[i]);
-        const ShortText ours = options_text(&c->trainer.options, settings[i]);
+        const ShortText ours = options_text(&c->run.options, settings[i]);
         if (strcmp(ours.text, theirs) != 0) {
             fail("%s is from a run with --%s=%s, and this one has %s; give both the same flags",
                  c->file.path, settings[i], theirs, ours.text);
@@ -208,13 +210,13 @@ static void accept_reference_file(const Check* c) {
                                             "final-lr-frac", "schedule", "weight-decay",
                                             "beta1",         "beta2",    "clip"};
     require_same(c, settings, COUNT(settings));
-    require_same(c, optimizer, c->trainer.options.steps > 1 ? COUNT(optimizer) : 0);
-    const uint64_t weights = params_hash(&c->trainer.gpt.params);
+    require_same(c, optimizer, c->run.options.steps > 1 ? COUNT(optimizer) : 0);
+    const uint64_t weights = params_hash(&c->gpt.params);
     if (job_rank() == 0 && weights != checkpoint_number(&c->file, "weights_hash")) {
         fail("%s is from other weights; give both runs the same -e and --seed (it had %s)",
              c->file.path, reference_says(c, "seed"));
     }
-    if (batch_hash(&c->trainer) != checkpoint_number(&c->file, "batch_hash")) {
+    if (run_batch_hash(&c->run) != checkpoint_number(&c->file, "batch_hash")) {
         fail("%s is from another batch; give both runs the same -i, --seed (it had %s) and "
              "--shuffle (%s)",
              c->file.path, reference_says(c, "seed"), reference_says(c, "shuffle"));
@@ -254,7 +256,7 @@ static Difference* entry_for(Difference* entries, const char* tensor) {
 
 // Returns the norm of the reference's whole gradient.
 static double compare_gradients(Check* c) {
-    const Params* params = &c->trainer.gpt.params;
+    const Params* params = &c->gpt.params;
     Difference* entries =
         (Difference*)host_alloc((params->count + 1) * (int64_t)sizeof(Difference));
     Difference all = {"", 0, 0, 0};
@@ -281,14 +283,14 @@ static double compare_gradients(Check* c) {
 }
 
 // All the steps' change to all the weights, as one vector.
-static void compare_update(Check* c, const float* start) {
-    const Params* params = &c->trainer.gpt.params;
+static void compare_update(Check* c, const float* initial) {
+    const Params* params = &c->gpt.params;
     Difference update = {"", 0, 0, 0};
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         float* ours = params_gather(params, t, FIELD_MASTER);
         double* theirs = reference_tensor(c, t, FIELD_MASTER);
-        for (int64_t i = 0; i < size_here(t); i++, start++) {
-            add_difference(&update, (double)ours[i] - *start, theirs[i] - *start);
+        for (int64_t i = 0; i < size_here(t); i++, initial++) {
+            add_difference(&update, (double)ours[i] - *initial, theirs[i] - *initial);
         }
         free(theirs);
         free(ours);
@@ -299,8 +301,8 @@ static void compare_update(Check* c, const float* start) {
 
 // Ranks that hold the same weights must hold the same bits, or they will drift apart.
 static void compare_replicas(Check* c) {
-    const Params* params = &c->trainer.gpt.params;
-    const Group* tp = &c->trainer.mesh.tp;
+    const Params* params = &c->gpt.params;
+    const Group* tp = &c->run.mesh.tp;
     int differing = 0;
     for (const Tensor* t = params->tensors; t < params->tensors + params->count; t++) {
         const int64_t bytes = t->size * (int64_t)sizeof(floatX);
@@ -334,8 +336,8 @@ static TokenStream made_up_tokens(const Options* o) {
 }
 
 static void check_start(Check* c) {
-    Trainer* t = &c->trainer;
-    Options* o = &t->options;
+    Run* run = &c->run;
+    Options* o = &run->options;
     if (o->out || o->val || o->resume || o->eval || settings_has_samples(o)) {
         fail("test_gpt_cp only trains; leave out -o, -j, --resume, --eval, -s and prompts");
     }
@@ -351,26 +353,23 @@ static void check_start(Check* c) {
              " cannot be checked: use -x 1, or more against float64 or dev/reference.py",
              o->steps);
     }
-    settings_resolve(o, &t->inputs, job_size());
+    settings_resolve(o, &run->inputs, job_size());
     if (!o->train) {
-        t->inputs.train = made_up_tokens(o);
+        run->inputs.train = made_up_tokens(o);
     }
-    trainer_start(t);
+    start(run, &c->gpt);
 
     bool file_is_bf16 = o->reference && strcmp(reference_says(c, "precision"), "bf16") == 0;
     c->tolerance = choose_tolerances(X_IS_BF16 || file_is_bf16, o->tokens_per_step);
 }
 
 static void check_step(Check* c) {
-    Trainer* t = &c->trainer;
-    const Options* o = &t->options;
-    const bool first = t->step == 0;
+    Run* run = &c->run;
+    const Options* o = &run->options;
+    const bool first = run->step == 0;
 
-    compute_gradients(t);
-    const Totals ours = read_totals(&t->gpt);
-    if (first && o->dump_grads) {
-        dump_gradients(t);
-    }
+    StepResult ours = {0};
+    compute_gradients(run, &c->gpt, &ours);
     const double loss = o->reference ? reference_number(c, "loss") : run_float64(c);
     if (first) {
         say("\n%-34s %9s %9s", "", "error", "tolerance");
@@ -378,46 +377,47 @@ static void check_step(Check* c) {
     const double norm = first          ? compare_gradients(c)
                         : o->reference ? reference_number(c, "norm")
                                        : gpt64_grad_norm(&c->reference);
-    compare_number(c, "loss", ours.loss / (double)o->tokens_per_step, loss, c->tolerance.loss);
-    compare_number(c, "gradient norm", sqrt(ours.grad_squares), norm,
+    compare_number(c, "loss", ours.loss, loss, c->tolerance.loss);
+    compare_number(c, "gradient norm", ours.grad_norm, norm,
                    first ? c->tolerance.gradient : c->tolerance.later_norm);
 
-    const Gpt64Optimizer optimizer = {optimizer_learning_rate(o, t->step), o->beta1, o->beta2,
+    const Gpt64Optimizer optimizer = {optimizer_learning_rate(o, run->step), o->beta1, o->beta2,
                                       o->weight_decay, o->clip};
     gpt64_update(&c->reference, optimizer);
-    update_weights(t);
+    update_weights(run, &c->gpt);
 }
 
 int main(int argc, char** argv) {
     (void)argc;
     static Check check;
     Check* c = &check;
-    const Options* o = &c->trainer.options;
+    const Options* o = &c->run.options;
 
     job_start();
-    if (!options_parse(&c->trainer.options, argv, true)) {
+    if (!options_parse(&c->run.options, argv, true)) {
         return job_finish(0);
     }
     check_start(c);
-    float* start = gather_weights(&c->trainer.gpt.params);
+    float* initial = gather_weights(&c->gpt.params);
     if (o->reference) {
         accept_reference_file(c);
     } else {
-        start_float64(c, start);
+        start_float64(c, initial);
     }
-    while (c->trainer.step < o->steps) {
+    while (c->run.step < o->steps) {
         check_step(c);
     }
     if (o->steps > 1) {
-        compare_update(c, start);
+        compare_update(c, initial);
     }
     compare_replicas(c);
     say("\n%s: %d of %d checks are within tolerance", c->failures ? "FAIL" : "PASS",
         c->checks - c->failures, c->checks);
 
-    free(start);
+    free(initial);
     gpt64_free(&c->reference);
     safetensors_close(&c->file);
-    trainer_finish(&c->trainer);
+    gpt_free(&c->gpt);
+    run_finish(&c->run);
     return job_finish(c->failures ? 2 : 0);
 }

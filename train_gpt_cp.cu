@@ -1,4 +1,5 @@
-// Trains a GPT at long context: the model's tensors, its forward and backward passes, and the loop.
+// Trains a GPT at long context, in five parts: the model's tensors, its layers, its forward and
+// backward passes, its memory, and the training loop.
 //
 // This file is plain C that nvcc also accepts. It holds no kernel: backend.h has the operations,
 // and cp.h the attention that spans ranks. Every rank runs the same lines on its own share:
@@ -18,27 +19,21 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-#include "llmc/backend.h"
-#include "llmc/checkpoint.h"
 #include "llmc/cp.h"
-#include "llmc/dataloader.h"
-#include "llmc/job.h"
 #include "llmc/optimizer.h"
-#include "llmc/plan.h"
-#include "llmc/report.h"
 #include "llmc/rope.h"
-#include "llmc/rundir.h"
-#include "llmc/sampler.h"
-#include "llmc/settings.h"
-#include "llmc/stop.h"
+#include "llmc/run/plan.h"
+#include "llmc/run/run.h"
+#include "llmc/run/sampler.h"
+#include "llmc/system/job.h"
+#include "llmc/system/stop.h"
 #include "llmc/trace.h"
-#include "llmc/watchdog.h"
 #ifdef __cplusplus
 }
 #endif
 
 // =============================================================================================
-// The model
+// 1. The model's tensors
 
 // A linear layer or a norm. What an architecture does not have is NULL.
 typedef struct {
@@ -104,6 +99,7 @@ typedef struct {
     int64_t lasting_bytes;  // of that memory, before the space that the two passes share
     ModelSize size;
     int32_t *inputs, *targets;  // on the host: the whole micro-batch
+    double attention_flops;     // of this rank, since gpt_begin_totals
     int64_t N, C;
     int64_t chunk, mlp_tile;  // the tokens that the loss and the MLP take at a time
     NormShape norm;
@@ -179,6 +175,262 @@ static void gpt_declare(GPT* gpt) {
             params_add(params, "head.", "weight", o->vocab, C, SPLIT_ROWS, init.matrix);
     }
 }
+
+// =============================================================================================
+// 2. Its layers, forward and backward side by side
+
+static void linear_forward(const GPT* gpt, floatX* out, const floatX* x, Layer layer, int64_t n) {
+    // The TP ranks' partial sums must get the bias once, not once each.
+    const Tensor* w = layer.weight;
+    bool adds_bias = layer.bias && (w->split != SPLIT_COLS || gpt->mesh->tp.rank == 0);
+    matmul_forward(out, x, w->weight, adds_bias ? layer.bias->weight : NULL, n, w->rows, w->cols);
+}
+
+enum { SET_DX, ADD_TO_DX };
+
+static void linear_backward(floatX* dx, int mode, const floatX* dout, const floatX* x, Layer layer,
+                            int64_t n) {
+    const Tensor* w = layer.weight;
+    matmul_backward(dx, mode == ADD_TO_DX, w->grad, layer.bias ? layer.bias->grad : NULL, dout, x,
+                    w->weight, n, w->rows, w->cols);
+}
+
+static void normalize(const GPT* gpt, const NormActivations* norm, Layer layer,
+                      const floatX* residual, const floatX* branch) {
+    residual_norm_forward(norm->out, norm->residual, norm->stats, residual, branch,
+                          layer.weight->weight, layer.bias ? layer.bias->weight : NULL, &gpt->norm);
+}
+
+// Adds the last sublayer's branch to the residual stream, and normalizes it for the next one.
+// All of TP's traffic between sublayers is here.
+static const floatX* add_and_norm_forward(GPT* gpt, const NormActivations* norm, Layer layer,
+                                          const floatX* residual) {
+    normalize(gpt, norm, layer, residual, tp_reduce(gpt->mesh, gpt->acts.branch, gpt->N * gpt->C));
+    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
+}
+
+// The same output for the backward pass. SP kept only its own tokens of it, and -r none.
+static const floatX* normed_again(GPT* gpt, const NormActivations* norm, Layer layer) {
+    if (gpt->options->recompute) {
+        normalize(gpt, norm, layer, NULL, norm->residual);
+    }
+    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
+}
+
+// Takes dnormed into dresidual, which is also the gradient of the branch, and returns that.
+static const floatX* add_and_norm_backward(GPT* gpt, const NormActivations* norm, Layer layer) {
+    const Activations* a = &gpt->acts;
+    const floatX* dout = tp_reduce(gpt->mesh, a->dnormed, gpt->N * gpt->C);
+    residual_norm_backward(a->dresidual, layer.weight->grad, layer.bias ? layer.bias->grad : NULL,
+                           dout, norm->residual, norm->stats, layer.weight->weight, &gpt->norm);
+    return tp_gather(gpt->mesh, a->dgathered, a->dresidual, gpt->N * gpt->C);
+}
+
+static void rotate_q_and_k(const GPT* gpt, Qkv qkv, bool backward) {
+    const ContextParallel* cp = &gpt->cp;
+    if (gpt->acts.angles) {
+        rope(qkv.q, gpt->acts.angles, gpt->N, cp->heads, cp->shape.head_size, backward);
+        rope(qkv.kv, gpt->acts.angles, gpt->N, cp->kv_heads, cp->shape.head_size, backward);
+    }
+}
+
+static void make_qkv(GPT* gpt, const BlockActivations* a, const BlockWeights* w, const floatX* x) {
+    const Qkv qkv = a->qkv.local;
+    linear_forward(gpt, qkv.q, x, w->q, gpt->N);
+    linear_forward(gpt, qkv.kv, x, w->k, gpt->N);
+    linear_forward(gpt, qkv.kv + gpt->N * w->k.weight->rows, x, w->v, gpt->N);
+    rotate_q_and_k(gpt, qkv, false);
+    cp_distribute(&gpt->cp, &a->qkv);
+}
+
+static void self_attention_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                                   const floatX* x) {
+    make_qkv(gpt, a, w, x);
+    cp_attention_forward(&gpt->cp, a->attended, &a->qkv);  // the only place where tokens meet
+    linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
+}
+
+// Returns the sublayer's input, having made again what -r did not keep.
+static const floatX* self_attention_recall(GPT* gpt, const BlockActivations* a,
+                                           const BlockWeights* w) {
+    const floatX* x = normed_again(gpt, &a->attention_norm, w->attention_norm);
+    if (gpt->options->recompute == 2) {
+        make_qkv(gpt, a, w, x);
+    }
+    return x;
+}
+
+static void self_attention_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                                    const floatX* x, const floatX* dbranch) {
+    const int64_t N = gpt->N;
+    const Qkv dqkv = gpt->acts.dqkv;
+    floatX* dx = gpt->acts.dnormed;
+    linear_backward(gpt->acts.dattended, SET_DX, dbranch, a->attended, w->attention_out, N);
+    cp_attention_backward(&gpt->cp, dqkv, gpt->acts.dattended, a->attended, &a->qkv);
+    rotate_q_and_k(gpt, dqkv, true);
+    linear_backward(dx, SET_DX, dqkv.kv + N * w->k.weight->rows, x, w->v, N);
+    linear_backward(dx, ADD_TO_DX, dqkv.kv, x, w->k, N);
+    linear_backward(dx, ADD_TO_DX, dqkv.q, x, w->q, N);
+}
+
+static void mlp_expand(const GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                       const floatX* x, int64_t n) {
+    linear_forward(gpt, a->up, x, w->up, n);
+    if (w->gate.weight) {
+        linear_forward(gpt, a->gate, x, w->gate, n);
+    }
+}
+
+static void mlp_activate(const BlockActivations* a, const BlockWeights* w, int64_t n) {
+    if (w->gate.weight) {
+        swiglu_forward(a->hidden, a->gate, a->up, n * w->up.weight->rows);
+    } else {
+        gelu_forward(a->hidden, a->up, n * w->up.weight->rows);
+    }
+}
+
+// There is one tile of all N tokens, unless the MLP's activations are not kept.
+static void mlp_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                        const floatX* x) {
+    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
+        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
+        mlp_expand(gpt, a, w, x + at * gpt->C, n);
+        mlp_activate(a, w, n);
+        linear_forward(gpt, gpt->acts.branch + at * gpt->C, a->hidden, w->down, n);
+    }
+}
+
+static const floatX* mlp_recall(GPT* gpt, const BlockActivations* a, const BlockWeights* w) {
+    if (gpt->options->recompute < 2) {
+        return normed_again(gpt, &a->mlp_norm, w->mlp_norm);
+    }
+    linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
+    return add_and_norm_forward(gpt, &a->mlp_norm, w->mlp_norm, a->attention_norm.residual);
+}
+
+static void mlp_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
+                         const floatX* input, const floatX* dbranch) {
+    const int64_t recompute = gpt->options->recompute;
+    floatX* dhidden = gpt->acts.dhidden;  // the activation's backward turns it into dup
+    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
+        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
+        const floatX* x = input + at * gpt->C;
+        floatX* dx = gpt->acts.dnormed + at * gpt->C;
+        if (recompute == 2) {
+            mlp_expand(gpt, a, w, x, n);
+        }
+        if (recompute >= 1) {
+            mlp_activate(a, w, n);
+        }
+        linear_backward(dhidden, SET_DX, dbranch + at * gpt->C, a->hidden, w->down, n);
+        if (w->gate.weight) {
+            swiglu_backward(dhidden, gpt->acts.dgate, a->gate, a->up, n * w->up.weight->rows);
+            linear_backward(dx, SET_DX, gpt->acts.dgate, x, w->gate, n);
+        } else {
+            gelu_backward(dhidden, a->up, n * w->up.weight->rows);
+        }
+        linear_backward(dx, w->gate.weight ? ADD_TO_DX : SET_DX, dhidden, x, w->up, n);
+    }
+}
+
+// =============================================================================================
+// 3. The whole model
+
+// Returns the last hidden states, (N, C).
+static const floatX* gpt_forward(GPT* gpt) {
+    const Weights* w = &gpt->weights;
+    const Activations* a = &gpt->acts;
+
+    // Each TP rank looks up the ids that it holds, so this too is a partial sum.
+    embedding_forward(a->branch, false, w->tokens->weight, a->inputs, w->tokens->held, gpt->N,
+                      gpt->C);
+    if (w->positions) {
+        embedding_forward(a->branch, true, w->positions->weight, a->positions, w->positions->held,
+                          gpt->N, gpt->C);
+    }
+    const floatX* residual = NULL;
+    for (int64_t l = 0; l < gpt->options->layers; l++) {
+        const BlockWeights* bw = &w->blocks[l];
+        const BlockActivations* ba = &a->blocks[l];
+        const floatX* x;
+
+        x = add_and_norm_forward(gpt, &ba->attention_norm, bw->attention_norm, residual);
+        self_attention_forward(gpt, ba, bw, x);
+
+        x = add_and_norm_forward(gpt, &ba->mlp_norm, bw->mlp_norm, ba->attention_norm.residual);
+        mlp_forward(gpt, ba, bw, x);
+
+        residual = ba->mlp_norm.residual;
+    }
+    return add_and_norm_forward(gpt, &a->final_norm, w->final_norm, residual);
+}
+
+// Adds the tokens' losses to the total. All the logits would outweigh the rest of the model, so
+// they exist for one chunk of tokens at a time, and that chunk's backward pass follows at once.
+// `scale` is the weight of one token in the loss; with 0 there is no backward pass.
+static void gpt_loss(GPT* gpt, const floatX* x, float scale) {
+    const Activations* a = &gpt->acts;
+    const Layer head = gpt->weights.head;
+    const IdRange held = head.weight->held;
+    Group* tp = &gpt->mesh->tp;
+
+    for (int64_t at = 0; at < gpt->N; at += gpt->chunk) {
+        const int64_t n = min64(gpt->chunk, gpt->N - at);
+        linear_forward(gpt, a->logits, x + at * gpt->C, head, n);
+
+        // The softmax spans the TP ranks, which exchange two numbers a token, not their logits.
+        cross_entropy_forward(a->logit_stats + tp->rank * n * 2, a->logits, a->targets + at, held,
+                              n, head.weight->rows);
+        comm_all_gather(tp, a->logit_stats, n * 2, DTYPE_F32);
+        comm_wait();
+        cross_entropy_backward(a->logits, a->losses + at, a->logit_stats, tp->size, a->targets + at,
+                               held, scale, n, head.weight->rows);
+        if (scale != 0) {
+            linear_backward(a->dnormed + at * gpt->C, SET_DX, a->logits, x + at * gpt->C, head, n);
+        }
+    }
+    if (tp->rank == 0) {
+        add_sum(&gpt->totals->loss, a->losses, gpt->N);
+    }
+}
+
+// Adds to the gradients. In a step's last micro-batch, each block's gradients are final once it is
+// done, and start on their way to the other ranks while the earlier blocks compute.
+static void gpt_backward(GPT* gpt, bool last) {
+    const Weights* w = &gpt->weights;
+    const Activations* a = &gpt->acts;
+    Params* params = &gpt->params;
+    const Tensor* reduced = params->tensors + params->count;  // from here to the table's end
+
+    device_fill(a->dresidual, 0, gpt->norm.tokens * gpt->C * (int64_t)sizeof(floatX));
+    const floatX* dbranch = add_and_norm_backward(gpt, &a->final_norm, w->final_norm);
+    for (int64_t l = gpt->options->layers - 1; l >= 0; l--) {
+        const BlockWeights* bw = &w->blocks[l];
+        const BlockActivations* ba = &a->blocks[l];
+
+        mlp_backward(gpt, ba, bw, mlp_recall(gpt, ba, bw), dbranch);
+        dbranch = add_and_norm_backward(gpt, &ba->mlp_norm, bw->mlp_norm);
+
+        self_attention_backward(gpt, ba, bw, self_attention_recall(gpt, ba, bw), dbranch);
+        dbranch = add_and_norm_backward(gpt, &ba->attention_norm, bw->attention_norm);
+
+        if (last) {
+            optimizer_reduce(params, bw->attention_norm.weight, reduced);
+            reduced = bw->attention_norm.weight;
+        }
+    }
+    if (w->positions) {
+        embedding_backward(w->positions->grad, dbranch, a->positions, w->positions->held, gpt->N,
+                           gpt->C);
+    }
+    embedding_backward(w->tokens->grad, dbranch, a->inputs, w->tokens->held, gpt->N, gpt->C);
+    if (last) {
+        optimizer_reduce(params, params->tensors, reduced);
+    }
+}
+
+// =============================================================================================
+// 4. Its memory
 
 static void place_residual(const GPT* gpt, NormActivations* norm, Arena* arena) {
     norm->residual = TAKE(arena, floatX, gpt->norm.tokens * gpt->C);
@@ -367,254 +619,10 @@ static void gpt_allocate(GPT* gpt) {
 }
 
 // =============================================================================================
-// Its layers, forward and backward side by side
+// 5. Training
 
-static void linear_forward(const GPT* gpt, floatX* out, const floatX* x, Layer layer, int64_t n) {
-    // The TP ranks' partial sums must get the bias once, not once each.
-    const Tensor* w = layer.weight;
-    bool adds_bias = layer.bias && (w->split != SPLIT_COLS || gpt->mesh->tp.rank == 0);
-    matmul_forward(out, x, w->weight, adds_bias ? layer.bias->weight : NULL, n, w->rows, w->cols);
-}
-
-enum { SET_DX, ADD_TO_DX };
-
-static void linear_backward(floatX* dx, int mode, const floatX* dout, const floatX* x, Layer layer,
-                            int64_t n) {
-    const Tensor* w = layer.weight;
-    matmul_backward(dx, mode == ADD_TO_DX, w->grad, layer.bias ? layer.bias->grad : NULL, dout, x,
-                    w->weight, n, w->rows, w->cols);
-}
-
-static void normalize(const GPT* gpt, const NormActivations* norm, Layer layer,
-                      const floatX* residual, const floatX* branch) {
-    residual_norm_forward(norm->out, norm->residual, norm->stats, residual, branch,
-                          layer.weight->weight, layer.bias ? layer.bias->weight : NULL, &gpt->norm);
-}
-
-// Adds the last sublayer's branch to the residual stream, and normalizes it for the next one.
-// All of TP's traffic between sublayers is here.
-static const floatX* add_and_norm_forward(GPT* gpt, const NormActivations* norm, Layer layer,
-                                          const floatX* residual) {
-    normalize(gpt, norm, layer, residual, tp_reduce(gpt->mesh, gpt->acts.branch, gpt->N * gpt->C));
-    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
-}
-
-// The same output for the backward pass. SP kept only its own tokens of it, and -r none.
-static const floatX* normed_again(GPT* gpt, const NormActivations* norm, Layer layer) {
-    if (gpt->options->recompute) {
-        normalize(gpt, norm, layer, NULL, norm->residual);
-    }
-    return tp_gather(gpt->mesh, gpt->acts.gathered, norm->out, gpt->N * gpt->C);
-}
-
-// Takes dnormed into dresidual, which is also the gradient of the branch, and returns that.
-static const floatX* add_and_norm_backward(GPT* gpt, const NormActivations* norm, Layer layer) {
-    const Activations* a = &gpt->acts;
-    const floatX* dout = tp_reduce(gpt->mesh, a->dnormed, gpt->N * gpt->C);
-    residual_norm_backward(a->dresidual, layer.weight->grad, layer.bias ? layer.bias->grad : NULL,
-                           dout, norm->residual, norm->stats, layer.weight->weight, &gpt->norm);
-    return tp_gather(gpt->mesh, a->dgathered, a->dresidual, gpt->N * gpt->C);
-}
-
-static void rotate_q_and_k(const GPT* gpt, Qkv qkv, bool backward) {
-    const ContextParallel* cp = &gpt->cp;
-    if (gpt->acts.angles) {
-        rope(qkv.q, gpt->acts.angles, gpt->N, cp->heads, cp->shape.head_size, backward);
-        rope(qkv.kv, gpt->acts.angles, gpt->N, cp->kv_heads, cp->shape.head_size, backward);
-    }
-}
-
-static void make_qkv(GPT* gpt, const BlockActivations* a, const BlockWeights* w, const floatX* x) {
-    const Qkv qkv = a->qkv.local;
-    linear_forward(gpt, qkv.q, x, w->q, gpt->N);
-    linear_forward(gpt, qkv.kv, x, w->k, gpt->N);
-    linear_forward(gpt, qkv.kv + gpt->N * w->k.weight->rows, x, w->v, gpt->N);
-    rotate_q_and_k(gpt, qkv, false);
-    cp_distribute(&gpt->cp, &a->qkv);
-}
-
-static void self_attention_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
-                                   const floatX* x) {
-    make_qkv(gpt, a, w, x);
-    cp_attention_forward(&gpt->cp, a->attended, &a->qkv);  // the only place where tokens meet
-    linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
-}
-
-static void self_attention_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
-                                    const floatX* dbranch) {
-    const int64_t N = gpt->N;
-    const Qkv dqkv = gpt->acts.dqkv;
-    floatX* dx = gpt->acts.dnormed;
-    const floatX* x = normed_again(gpt, &a->attention_norm, w->attention_norm);
-    if (gpt->options->recompute == 2) {
-        make_qkv(gpt, a, w, x);
-    }
-    linear_backward(gpt->acts.dattended, SET_DX, dbranch, a->attended, w->attention_out, N);
-    cp_attention_backward(&gpt->cp, dqkv, gpt->acts.dattended, a->attended, &a->qkv);
-    rotate_q_and_k(gpt, dqkv, true);
-    linear_backward(dx, SET_DX, dqkv.kv + N * w->k.weight->rows, x, w->v, N);
-    linear_backward(dx, ADD_TO_DX, dqkv.kv, x, w->k, N);
-    linear_backward(dx, ADD_TO_DX, dqkv.q, x, w->q, N);
-}
-
-static void mlp_expand(const GPT* gpt, const BlockActivations* a, const BlockWeights* w,
-                       const floatX* x, int64_t n) {
-    linear_forward(gpt, a->up, x, w->up, n);
-    if (w->gate.weight) {
-        linear_forward(gpt, a->gate, x, w->gate, n);
-    }
-}
-
-static void mlp_activate(const BlockActivations* a, const BlockWeights* w, int64_t n) {
-    if (w->gate.weight) {
-        swiglu_forward(a->hidden, a->gate, a->up, n * w->up.weight->rows);
-    } else {
-        gelu_forward(a->hidden, a->up, n * w->up.weight->rows);
-    }
-}
-
-// There is one tile of all N tokens, unless the MLP's activations are not kept.
-static void mlp_forward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
-                        const floatX* x) {
-    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
-        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
-        mlp_expand(gpt, a, w, x + at * gpt->C, n);
-        mlp_activate(a, w, n);
-        linear_forward(gpt, gpt->acts.branch + at * gpt->C, a->hidden, w->down, n);
-    }
-}
-
-static void mlp_backward(GPT* gpt, const BlockActivations* a, const BlockWeights* w,
-                         const floatX* dbranch) {
-    const int64_t recompute = gpt->options->recompute;
-    floatX* dhidden = gpt->acts.dhidden;  // the activation's backward turns it into dup
-    const floatX* input;
-    if (recompute == 2) {
-        linear_forward(gpt, gpt->acts.branch, a->attended, w->attention_out, gpt->N);
-        input = add_and_norm_forward(gpt, &a->mlp_norm, w->mlp_norm, a->attention_norm.residual);
-    } else {
-        input = normed_again(gpt, &a->mlp_norm, w->mlp_norm);
-    }
-    for (int64_t at = 0; at < gpt->N; at += gpt->mlp_tile) {
-        const int64_t n = min64(gpt->mlp_tile, gpt->N - at);
-        const floatX* x = input + at * gpt->C;
-        floatX* dx = gpt->acts.dnormed + at * gpt->C;
-        if (recompute == 2) {
-            mlp_expand(gpt, a, w, x, n);
-        }
-        if (recompute >= 1) {
-            mlp_activate(a, w, n);
-        }
-        linear_backward(dhidden, SET_DX, dbranch + at * gpt->C, a->hidden, w->down, n);
-        if (w->gate.weight) {
-            swiglu_backward(dhidden, gpt->acts.dgate, a->gate, a->up, n * w->up.weight->rows);
-            linear_backward(dx, SET_DX, gpt->acts.dgate, x, w->gate, n);
-        } else {
-            gelu_backward(dhidden, a->up, n * w->up.weight->rows);
-        }
-        linear_backward(dx, w->gate.weight ? ADD_TO_DX : SET_DX, dhidden, x, w->up, n);
-    }
-}
-
-// =============================================================================================
-// The whole model
-
-// Returns the last hidden states, (N, C).
-static const floatX* gpt_forward(GPT* gpt) {
-    const Weights* w = &gpt->weights;
-    const Activations* a = &gpt->acts;
-
-    // Each TP rank looks up the ids that it holds, so this too is a partial sum.
-    embedding_forward(a->branch, false, w->tokens->weight, a->inputs, w->tokens->held, gpt->N,
-                      gpt->C);
-    if (w->positions) {
-        embedding_forward(a->branch, true, w->positions->weight, a->positions, w->positions->held,
-                          gpt->N, gpt->C);
-    }
-    const floatX* residual = NULL;
-    for (int64_t l = 0; l < gpt->options->layers; l++) {
-        const BlockWeights* bw = &w->blocks[l];
-        const BlockActivations* ba = &a->blocks[l];
-        const floatX* x;
-
-        x = add_and_norm_forward(gpt, &ba->attention_norm, bw->attention_norm, residual);
-        self_attention_forward(gpt, ba, bw, x);
-
-        x = add_and_norm_forward(gpt, &ba->mlp_norm, bw->mlp_norm, ba->attention_norm.residual);
-        mlp_forward(gpt, ba, bw, x);
-
-        residual = ba->mlp_norm.residual;
-    }
-    return add_and_norm_forward(gpt, &a->final_norm, w->final_norm, residual);
-}
-
-// Adds the tokens' losses to the total. All the logits would outweigh the rest of the model, so
-// they exist for one chunk of tokens at a time, and that chunk's backward pass follows at once.
-// `scale` is the weight of one token in the loss; with 0 there is no backward pass.
-static void gpt_loss(GPT* gpt, const floatX* x, float scale) {
-    const Activations* a = &gpt->acts;
-    const Layer head = gpt->weights.head;
-    const IdRange held = head.weight->held;
-    Group* tp = &gpt->mesh->tp;
-
-    for (int64_t at = 0; at < gpt->N; at += gpt->chunk) {
-        const int64_t n = min64(gpt->chunk, gpt->N - at);
-        linear_forward(gpt, a->logits, x + at * gpt->C, head, n);
-
-        // The softmax spans the TP ranks, which exchange two numbers a token, not their logits.
-        cross_entropy_forward(a->logit_stats + tp->rank * n * 2, a->logits, a->targets + at, held,
-                              n, head.weight->rows);
-        comm_all_gather(tp, a->logit_stats, n * 2, DTYPE_F32);
-        comm_wait();
-        cross_entropy_backward(a->logits, a->losses + at, a->logit_stats, tp->size, a->targets + at,
-                               held, scale, n, head.weight->rows);
-        if (scale != 0) {
-            linear_backward(a->dnormed + at * gpt->C, SET_DX, a->logits, x + at * gpt->C, head, n);
-        }
-    }
-    if (tp->rank == 0) {
-        add_sum(&gpt->totals->loss, a->losses, gpt->N);
-    }
-}
-
-// Adds to the gradients. In a step's last micro-batch, each block's gradients are final once it is
-// done, and start on their way to the other ranks while the earlier blocks compute.
-static void gpt_backward(GPT* gpt, bool last) {
-    const Weights* w = &gpt->weights;
-    const Activations* a = &gpt->acts;
-    Params* params = &gpt->params;
-    const Tensor* reduced = params->tensors + params->count;  // from here to the table's end
-
-    device_fill(a->dresidual, 0, gpt->norm.tokens * gpt->C * (int64_t)sizeof(floatX));
-    const floatX* dbranch = add_and_norm_backward(gpt, &a->final_norm, w->final_norm);
-    for (int64_t l = gpt->options->layers - 1; l >= 0; l--) {
-        const BlockWeights* bw = &w->blocks[l];
-        const BlockActivations* ba = &a->blocks[l];
-
-        mlp_backward(gpt, ba, bw, dbranch);
-        dbranch = add_and_norm_backward(gpt, &ba->mlp_norm, bw->mlp_norm);
-
-        self_attention_backward(gpt, ba, bw, dbranch);
-        dbranch = add_and_norm_backward(gpt, &ba->attention_norm, bw->attention_norm);
-
-        if (last) {
-            optimizer_reduce(params, bw->attention_norm.weight, reduced);
-            reduced = bw->attention_norm.weight;
-        }
-    }
-    if (w->positions) {
-        embedding_backward(w->positions->grad, dbranch, a->positions, w->positions->held, gpt->N,
-                           gpt->C);
-    }
-    embedding_backward(w->tokens->grad, dbranch, a->inputs, w->tokens->held, gpt->N, gpt->C);
-    if (last) {
-        optimizer_reduce(params, params->tensors, reduced);
-    }
-}
-
-// Takes the micro-batch in gpt->inputs and gpt->targets. Returns this rank's FLOPs in its
-// attention, where pairs that the mask hides do not count.
-static double gpt_load(GPT* gpt, bool with_backward) {
+// Takes the micro-batch in gpt->inputs and gpt->targets. Pairs that the mask hides are no FLOPs.
+static void gpt_load(GPT* gpt, bool with_backward) {
     const Options* o = gpt->options;
     const Mask mask = {o->window, (int32_t)(o->doc_mask ? o->eot : -1)};
     const int64_t pairs = cp_load_batch(&gpt->cp, gpt->acts.inputs, gpt->acts.targets, gpt->inputs,
@@ -623,263 +631,161 @@ static double gpt_load(GPT* gpt, bool with_backward) {
     const double a_pair = attention_flops(s->head_size, false) +
                           (with_backward ? attention_flops(s->head_size, true) : 0);
     const double flops = a_pair * (double)pairs * s->heads * (double)o->layers;
+    gpt->attention_flops += flops;
     progress_micro_batch(flops);
-    return flops;
 }
 
-// =============================================================================================
-// Training
-
-typedef struct {
-    Options options;
-    Inputs inputs;
-    Mesh mesh;
-    GPT gpt;
-    DataLoader train, val;
-    int64_t step;        // steps done
-    int64_t saved_step;  // of the last checkpoint, or the step that the run started at
-    double saved_at;
-    double attention_flops;      // of this rank, in the last pass over rows
-    PositionLosses by_position;  // under --eval
-    FILE *log, *samples;
-} Trainer;
-
-static int64_t rows_per_step(const Options* o) {
-    return o->tokens_per_step / o->seq_len;
-}
-
-static void add_losses_by_position(Trainer* t) {
-    const GPT* gpt = &t->gpt;
-    float* losses = (float*)host_alloc(gpt->N * (int64_t)sizeof(float));
-    device_download(losses, gpt->acts.losses, gpt->N * (int64_t)sizeof(float));
-    for (int64_t i = 0; t->mesh.tp.rank == 0 && i < gpt->N; i++) {
-        const int64_t token = cp_token(&gpt->cp, i);
-        if (gpt->targets[token] != NO_TARGET) {
-            position_losses_add(&t->by_position, token % gpt->cp.layout.padded_length, losses[i]);
-        }
-    }
-    free(losses);
-}
-
-// Runs the rows [first, end) through the model, a micro-batch at a time, and leaves their summed
-// loss in the totals. To train, it also leaves the gradients of their mean loss, and that norm.
-// Returns false if it gave up, because the run must stop.
-static bool run_rows(Trainer* t, const DataLoader* data, int64_t first, int64_t end, bool train) {
-    const Options* o = &t->options;
-    const int64_t stride = o->batch * t->mesh.dp.size;
-    GPT* gpt = &t->gpt;
-
-    progress_begin(train ? "step" : "val", t->step + train, ceil_div(end - first, stride));
-    device_fill(gpt->totals, 0, sizeof(Totals));
-    if (train) {
-        optimizer_zero_grads(&gpt->params);
-    }
-    t->attention_flops = 0;
-    for (int64_t row = first; row < end; row += stride) {
-        if (stop_now()) {
-            trace_phase(NULL);
-            return false;
-        }
-        trace_phase("data");
-        dataloader_fill(data, gpt->inputs, gpt->targets, o->batch, gpt->cp.layout.padded_length,
-                        row + t->mesh.dp.rank * o->batch, end);
-        t->attention_flops += gpt_load(gpt, train);
-
-        trace_phase("forward");
-        const floatX* hidden = gpt_forward(gpt);
-        trace_phase("loss");  // every token weighs the same, in whichever rank and micro-batch
-        gpt_loss(gpt, hidden, train ? 1 / (float)o->tokens_per_step : 0);
-        if (train) {
-            trace_phase("backward");
-            gpt_backward(gpt, row + stride >= end);
-        } else if (o->eval) {
-            add_losses_by_position(t);
-        }
-    }
-    trace_phase("totals");
-    if (train) {
-        optimizer_add_squares(&gpt->params, &gpt->totals->grad_squares);
-    }
-    comm_all_reduce(&t->mesh.world, gpt->totals, 2, DTYPE_F64);
-    comm_wait();
+// Runs the micro-batch that starts at row `first` of `data`, as far as its loss. Each DP group
+// takes its own rows of it. Returns false, having done nothing, if the run must stop.
+static bool gpt_run(GPT* gpt, const DataLoader* data, int64_t first, int64_t end, float scale) {
+    const int64_t rows = gpt->options->batch;
     trace_phase(NULL);
+    if (stop_now()) {
+        return false;
+    }
+    trace_phase("data");
+    dataloader_fill(data, gpt->inputs, gpt->targets, rows, gpt->cp.layout.padded_length,
+                    first + gpt->mesh->dp.rank * rows, end);
+    gpt_load(gpt, scale != 0);
+    trace_phase("forward");
+    const floatX* hidden = gpt_forward(gpt);
+    trace_phase("loss");
+    gpt_loss(gpt, hidden, scale);
     return true;
 }
 
-// The first point at which the host waits for the device.
-static Totals read_totals(const GPT* gpt) {
+static void gpt_begin_totals(GPT* gpt) {
+    device_fill(gpt->totals, 0, sizeof(Totals));
+    gpt->attention_flops = 0;
+    gpt->mesh->ring.bytes_sent = 0;
+    gpt->mesh->ulysses.bytes_sent = 0;
+}
+
+// Sums the totals over the job. This is the one point in a step where the host waits for the
+// device.
+static Totals gpt_read_totals(GPT* gpt) {
     Totals totals;
+    comm_all_reduce(&gpt->mesh->world, gpt->totals, 2, DTYPE_F64);
+    comm_wait();
+    trace_phase(NULL);
     device_download(&totals, gpt->totals, sizeof totals);
     trace_flush();
     return totals;
 }
 
-static bool compute_gradients(Trainer* t) {
-    const int64_t rows = rows_per_step(&t->options);
-    return run_rows(t, &t->train, t->step * rows, (t->step + 1) * rows, true);
+// Leaves the gradients of the step's mean loss, in which every token weighs the same, whatever its
+// rank and micro-batch. Returns false if it gave up.
+static bool compute_gradients(Run* run, GPT* gpt, StepResult* result) {
+    const Options* o = &run->options;
+    const int64_t first = run->step * rows_per_step(o);
+    const int64_t end = first + rows_per_step(o);
+    const int64_t stride = o->batch * run->mesh.dp.size;
+
+    progress_begin("step", run->step + 1, ceil_div(end - first, stride));
+    gpt_begin_totals(gpt);
+    optimizer_zero_grads(&gpt->params);
+    for (int64_t row = first; row < end; row += stride) {
+        if (!gpt_run(gpt, &run->train, row, end, 1 / (float)o->tokens_per_step)) {
+            return false;
+        }
+        trace_phase("backward");
+        gpt_backward(gpt, row + stride >= end);
+    }
+    trace_phase("totals");
+    optimizer_add_squares(&gpt->params, &gpt->totals->grad_squares);
+    const Totals totals = gpt_read_totals(gpt);
+    result->loss = totals.loss / (double)o->tokens_per_step;
+    result->grad_norm = sqrt(totals.grad_squares);
+    if (o->dump_grads && run->step == run->first_step) {
+        run_dump_gradients(run, &gpt->params, result->loss);
+    }
+    return true;
 }
 
-static void update_weights(Trainer* t) {
+static void update_weights(Run* run, GPT* gpt) {
     trace_phase("update");
-    optimizer_update(&t->gpt.params, &t->options, t->step, &t->gpt.totals->grad_squares);
+    optimizer_update(&gpt->params, &run->options, run->step, &gpt->totals->grad_squares);
     trace_phase(NULL);
-    t->step++;
+    run->step++;
 }
 
-static uint64_t batch_hash(const Trainer* t) {
-    const int64_t rows = rows_per_step(&t->options);
-    return dataloader_hash(&t->train, t->step * rows, (t->step + 1) * rows);
-}
-
-// Between compute_gradients and update_weights.
-static void dump_gradients(Trainer* t) {
-    const Options* o = &t->options;
-    const double loss = read_totals(&t->gpt).loss / (double)o->tokens_per_step;
-    Metadata metadata = {NULL, 0};
-    metadata_set(&metadata, "loss", "%s", text_exact(loss).text);
-    metadata_set(&metadata, "precision", "%s", PRECISION_NAME);
-    metadata_set(&metadata, "weights_hash", "%" PRIu64, params_hash(&t->gpt.params));
-    metadata_set(&metadata, "batch_hash", "%" PRIu64, batch_hash(t));
-    tokenizer_save(&t->inputs.tokenizer, &metadata);
-    checkpoint_write(o->dump_grads, &t->gpt.params, o, CONTENT_GRADIENTS, &metadata);
-    metadata_free(&metadata);
-    say("wrote %s", o->dump_grads);
-}
-
-static void start_data(Trainer* t) {
-    Options* o = &t->options;
-    const Inputs* in = &t->inputs;
-    if (o->val) {
-        t->val = dataloader_for_validation(in->val, o);
-    }
-    if (!o->eval) {
-        t->train = dataloader_for_training(in->train, o);
-        o->steps = o->steps == UNSET ? max64(1, t->train.rows / rows_per_step(o)) : o->steps;
-    }
-    if (in->resumes && checkpoint_number(&in->model, "data_hash") != t->train.survey.hash) {
-        fail("the training data (%" PRId64 " tokens) is not what %s was trained on (%" PRIu64
-             " tokens); to train on other data, start a new run from that file with -e and a "
-             "new -o",
-             in->train.count, in->model.path, checkpoint_number(&in->model, "data_tokens"));
-    }
-}
-
-static void start_weights(Trainer* t) {
-    const Inputs* in = &t->inputs;
-    if (in->model.file) {
-        checkpoint_load(&t->gpt.params, &in->model,
-                        in->resumes ? CONTENT_CHECKPOINT : CONTENT_WEIGHTS);
-        t->step = in->resumes ? checkpoint_count(&in->model, "step") : 0;
-        say("%s %s", in->resumes ? "resumes  from" : "weights  from", in->model.path);
-    } else {
-        params_initialize(&t->gpt.params, t->options.seed);
-    }
-    safetensors_close(&t->inputs.model);
-}
-
-static void start_output(Trainer* t) {
-    const Options* o = &t->options;
-    rundir_lock(o->out, true);
-    const int64_t kept = t->inputs.resumes ? t->step : -1;
-    t->log = rundir_open_log(o->out, "log.jsonl", kept);
-    t->samples = rundir_open_log(settings_has_samples(o) ? o->out : NULL, "samples.jsonl", kept);
-    if (o->dump_grads && job_rank() == 0) {
-        NewFile probe = file_create(o->dump_grads);  // fail now rather than after a long step
-        file_discard(&probe);
-    }
-    trace_open(o->trace);
-    t->saved_step = t->step;
-    t->saved_at = now_seconds();
-}
-
-// The settings are already resolved.
-static void trainer_start(Trainer* t) {
-    const Options* o = &t->options;
-    start_data(t);
-    const BackendOptions backend = settings_for_backend(o, progress_advance);
-    backend_start(&backend);
-    t->mesh = mesh_make(o, job_rank(), job_size());
-    mesh_connect(&t->mesh);
-    gpt_plan(&t->gpt, o, &t->mesh);
-    report_start(o, &t->mesh, &t->gpt.size, &t->train, &t->val);
-    gpt_allocate(&t->gpt);
-    start_weights(t);
-    start_output(t);
-}
-
-static void trainer_finish(Trainer* t) {
-    rundir_close_log(t->log);
-    rundir_close_log(t->samples);
-    read_totals(&t->gpt);  // for the trace's last spans
-    trace_close();
-    gpt_free(&t->gpt);
-    comm_disconnect_all();
-    backend_finish();
-    inputs_close(&t->inputs);
-    options_free(&t->options);
+static void start(Run* run, GPT* gpt) {
+    run_start(run);
+    gpt_plan(gpt, &run->options, &run->mesh);
+    report_start(&run->options, &run->mesh, &gpt->size, &run->train, &run->val);
+    gpt_allocate(gpt);
+    run_begin(run, &gpt->params, &gpt->size);
 }
 
 #ifndef TESTING  // test_gpt_cp.cu includes this file, and has a main of its own
 
-// Returns false if it gave up, and left the weights as they were.
-static bool train_step(Trainer* t, bool dump) {
-    const Options* o = &t->options;
-    const double start = now_seconds();
-    t->mesh.ring.bytes_sent = 0;
-    t->mesh.ulysses.bytes_sent = 0;
-
-    if (!compute_gradients(t)) {
-        return false;
-    }
-    if (dump) {
-        dump_gradients(t);
-    }
-    const Totals totals = read_totals(&t->gpt);
+static void train_step(Run* run, GPT* gpt) {
+    const Options* o = &run->options;
+    const double begin = now_seconds();
     StepResult r;
-    r.step = t->step + 1;
-    r.epoch = (r.step * rows_per_step(o) - 1) / t->train.rows + 1;
-    r.loss = totals.loss / (double)o->tokens_per_step;
-    r.grad_norm = sqrt(totals.grad_squares);
-    r.lr = optimizer_learning_rate(o, t->step);
+    if (!compute_gradients(run, gpt, &r)) {
+        return;
+    }
     if (!isfinite(r.loss) || !isfinite(r.grad_norm)) {
         fail("step %" PRId64 " has loss %g and gradient norm %g, so training stops without taking "
              "it; try a lower -l, or a warm-up with -u",
-             r.step, r.loss, r.grad_norm);
+             run->step + 1, r.loss, r.grad_norm);
     }
-    update_weights(t);
+    r.lr = optimizer_learning_rate(o, run->step);
+    update_weights(run, gpt);
 
-    r.cp_bytes = (int64_t)job_max((double)(t->mesh.ring.bytes_sent + t->mesh.ulysses.bytes_sent));
-    r.attention_flops = job_sum(t->attention_flops);
-    r.matmul_flops = t->gpt.size.token_flops * (double)o->tokens_per_step;
-    r.seconds = now_seconds() - start;
-    report_step(o, &r, t->log);
-    return true;
+    r.step = run->step;
+    r.epoch = (run->step * rows_per_step(o) - 1) / run->train.rows + 1;
+    r.cp_bytes =
+        (int64_t)job_max((double)(run->mesh.ring.bytes_sent + run->mesh.ulysses.bytes_sent));
+    r.attention_flops = job_sum(gpt->attention_flops);
+    r.matmul_flops = gpt->size.token_flops * (double)o->tokens_per_step;
+    r.seconds = now_seconds() - begin;
+    report_step(o, &r, run->log);
 }
 
-static void validate(Trainer* t) {
-    const Options* o = &t->options;
-    const int64_t limit = o->val_batches ? o->val_batches * rows_per_step(o) : INT64_MAX;
-    const int64_t rows = min64(t->val.rows, limit);
-    const int64_t targets = min64(rows * o->seq_len, t->val.stream.count - 1);
-    if (!run_rows(t, &t->val, 0, rows, false)) {
-        return;
+static void add_losses_by_position(PositionLosses* sums, const GPT* gpt) {
+    float* losses = (float*)host_alloc(gpt->N * (int64_t)sizeof(float));
+    device_download(losses, gpt->acts.losses, gpt->N * (int64_t)sizeof(float));
+    for (int64_t i = 0; gpt->mesh->tp.rank == 0 && i < gpt->N; i++) {
+        const int64_t token = cp_token(&gpt->cp, i);
+        if (gpt->targets[token] != NO_TARGET) {
+            position_losses_add(sums, token % gpt->cp.layout.padded_length, losses[i]);
+        }
     }
-    if (o->eval) {
-        report_evaluation(o, &t->by_position, t->log);
-    } else {
-        report_validation(t->step, read_totals(&t->gpt).loss / (double)targets, targets, t->log);
+    free(losses);
+}
+
+static void validate(Run* run, GPT* gpt) {
+    const Options* o = &run->options;
+    const int64_t rows =
+        min64(run->val.rows, o->val_batches ? o->val_batches * rows_per_step(o) : INT64_MAX);
+    const int64_t targets = min64(rows * o->seq_len, run->val.stream.count - 1);
+    const int64_t stride = o->batch * run->mesh.dp.size;
+    Validation result = {run->step, targets};
+
+    progress_begin("val", run->step, ceil_div(rows, stride));
+    gpt_begin_totals(gpt);
+    for (int64_t row = 0; row < rows; row += stride) {
+        if (!gpt_run(gpt, &run->val, row, rows, 0)) {
+            return;
+        }
+        if (o->eval) {
+            add_losses_by_position(&result.by_position, gpt);
+        }
     }
+    result.loss = gpt_read_totals(gpt).loss / (double)targets;
+    report_validation(o, &result, run->log);
 }
 
 // There is no KV cache: each new token takes a forward pass over a row just long enough for all.
-static void sample(Trainer* t) {
-    const Options* o = &t->options;
-    GPT* gpt = &t->gpt;
+static void sample(Run* run, GPT* gpt) {
+    const Options* o = &run->options;
     const Layout* row = &gpt->cp.layout;
     const Layer head = gpt->weights.head;
-    Sampler s = sampler_begin(o, &t->inputs.tokenizer, &t->inputs.prompt, t->step);
+    Sampler s = sampler_begin(o, &run->inputs.tokenizer, &run->inputs.prompt, run->step);
     gpt_shape(gpt, 1, min64(o->seq_len, s.end));
-    progress_begin("sample", t->step, o->sample_length);
+    progress_begin("sample", run->step, o->sample_length);
     while (s.count < s.end && !stop_now()) {
         const int64_t last =
             sampler_fill(&s, gpt->inputs, gpt->targets, row->length, row->padded_length);
@@ -891,122 +797,49 @@ static void sample(Trainer* t) {
         }
         sampler_choose(&s, mine >= 0 ? gpt->acts.logits : NULL, head.weight->held);
     }
-    sampler_finish(&s, t->samples);
+    sampler_finish(&s, run->samples);
     gpt_shape(gpt, o->batch, o->seq_len);
 }
 
-static void save_checkpoint(Trainer* t) {
-    const Options* o = &t->options;
-    const double start = now_seconds();
-    Metadata metadata = {NULL, 0};
-    metadata_set(&metadata, "step", "%" PRId64, t->step);
-    metadata_set(&metadata, "data_row", "%" PRId64, t->step * rows_per_step(o));
-    metadata_set(&metadata, "data_tokens", "%" PRId64, t->train.stream.count);
-    metadata_set(&metadata, "data_hash", "%" PRIu64, t->train.survey.hash);
-    metadata_set(
-        &metadata, "trained_length", "%" PRId64,
-        max64(t->inputs.trained_length, t->step || !t->inputs.trained_length ? o->seq_len : 0));
-    tokenizer_save(&t->inputs.tokenizer, &metadata);
-    char* path = rundir_checkpoint_path(o->out, t->step);
-    rundir_sync_log(t->log);  // so that the log never ends before the newest checkpoint
-    checkpoint_write(path, &t->gpt.params, o, CONTENT_CHECKPOINT, &metadata);
-    rundir_prune(o->out, t->step, o->keep);
-    t->saved_step = t->step;
-    t->saved_at = now_seconds();
-    stop_reserve(t->saved_at - start);
-    say("saved %s", path);
-    free(path);
-    metadata_free(&metadata);
-}
-
-static bool is_due(int64_t step, int64_t every) {
-    return every > 0 && step % every == 0;
-}
-
-static bool checkpoint_is_due(const Trainer* t) {
-    const Options* o = &t->options;
-    const double minutes = o->checkpoint_minutes ? job_max(now_seconds() - t->saved_at) / 60 : 0;
-    return is_due(t->step, o->checkpoint_every) || minutes > o->checkpoint_minutes;
-}
-
-// These come after the save, so a run that resumes may have yet to do them.
-static void validate_and_sample(Trainer* t, bool last, bool resumed) {
-    const Options* o = &t->options;
-    if (o->val && (last || is_due(t->step, o->val_every)) &&
-        !(resumed && rundir_log_has(t->log, t->step, "val_loss"))) {
-        validate(t);
+// The save comes first, so that nothing in a validation or a sample can cost a step.
+static void after_step(Run* run, GPT* gpt) {
+    run_save_if_due(run, &gpt->params);
+    if (run_validation_is_due(run)) {
+        validate(run, gpt);
     }
-    if (settings_has_samples(o) && (last || is_due(t->step, o->sample_every)) && !stop_reason() &&
-        !(resumed && rundir_log_has(t->samples, t->step, "prompt"))) {
-        sample(t);
+    if (run_sample_is_due(run)) {
+        sample(run, gpt);
     }
-}
-
-static void train(Trainer* t) {
-    const Options* o = &t->options;
-    const int64_t first_step = t->step;
-    bool last = t->inputs.resumes && t->step >= o->steps;
-    if (last) {
-        say("the run has done its %" PRId64 " steps; a larger -x continues it", t->step);
-    }
-    if (t->inputs.resumes) {
-        validate_and_sample(t, last, true);
-    }
-    // With -x 0 there is no step, but there is a checkpoint.
-    while (!last && (o->steps == 0 || train_step(t, o->dump_grads && t->step == first_step))) {
-        last = t->step == o->steps;
-        if (o->out && (last || checkpoint_is_due(t))) {
-            save_checkpoint(t);
-        }
-        validate_and_sample(t, last, false);
-    }
-    if (o->out && t->saved_step < t->step) {
-        save_checkpoint(t);
-    }
-}
-
-// A first save may write as little as 100 MB a second, and a peer that is only slow may compute at
-// a hundredth of its peak, or 5 GFLOP/s.
-static void set_deadlines(const Trainer* t) {
-    const Options* o = &t->options;
-    const double a_token =
-        t->gpt.size.token_flops + 7.0 * (double)(o->layers * o->channels) * (double)o->seq_len;
-    const double flops = a_token * (double)(o->batch * o->seq_len) / (double)(o->cp * o->tp);
-    stop_reserve(o->out ? 12 * (double)t->gpt.size.parameters / 1e8 : 0);
-    watchdog_allow(flops / (backend_peak_flops() ? backend_peak_flops() / 100 : 5e9));
 }
 
 int main(int argc, char** argv) {
     (void)argc;
-    static Trainer trainer;
-    Trainer* t = &trainer;
-    const Options* o = &t->options;
+    static Run run;
+    static GPT gpt;
+    Options* o = &run.options;
 
     stop_catch_signals();
     job_start();
-    if (!options_parse(&t->options, argv, false)) {
+    if (!options_parse(o, argv, false)) {
         return job_finish(0);
     }
     stop_configure(o->out && !o->eval, o->max_minutes);
-    settings_resolve(&t->options, &t->inputs, job_size());
+    settings_resolve(o, &run.inputs, job_size());
     if (o->plan) {
         plan_print(o, gpt_measure);
         return job_finish(0);
     }
-    trainer_start(t);
-    set_deadlines(t);
 
-    if (o->eval) {
-        validate_and_sample(t, true, false);
-    } else {
-        train(t);
+    start(&run, &gpt);
+    after_step(&run, &gpt);  // for a run that resumes, or has no step to take
+    while (!run_is_complete(&run) && !stop_reason()) {
+        train_step(&run, &gpt);
+        after_step(&run, &gpt);
     }
-    if (stop_reason()) {
-        say("stopped by %s after step %" PRId64 "%s", stop_reason(), t->step,
-            o->out && !o->eval ? "; --resume continues the run" : "");
-    }
-    trainer_finish(t);
-    return job_finish(stop_reason() ? STATUS_UNFINISHED : 0);
+    run_save_if_due(&run, &gpt.params);  // for one that was stopped in a validation or a sample
+
+    gpt_free(&gpt);
+    return job_finish(run_finish(&run));
 }
 
 #endif

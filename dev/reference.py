@@ -60,7 +60,7 @@ def hash64(seed: int, value: int) -> int:
 
 
 def row_of(n: int, rows: int, s: Settings) -> int:
-    """Which of the data's rows is the run's n-th, as llmc/dataloader.c shuffles them."""
+    """Which of the data's rows is the run's n-th, as llmc/run/dataloader.c shuffles them."""
     key, row = hash64(int(s["seed"]), n // rows), n % rows
     half = 1 << max(1, ((rows - 1).bit_length() + 1) // 2)
     while s["shuffle"] == "1":

@@ -44,6 +44,7 @@ void device_free(void* memory);
 
 void device_upload(void* dst, const void* host, int64_t bytes);  // `host` is free again on return
 void device_download(void* host, const void* src, int64_t bytes);
+void device_wait(void);  // as device_download does
 void device_fill(void* dst, int byte, int64_t bytes);
 void device_copy(void* dst, const void* src, int64_t bytes);
 

@@ -1,7 +1,7 @@
 // What comm.h does the same way on every back end: groups of one, counting bytes, and tracing.
 #include "comm.h"
 
-#include "job.h"
+#include "system/job.h"
 #include "trace.h"
 
 static Group connected[MAX_CHANNELS];

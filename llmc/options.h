@@ -1,11 +1,11 @@
-// The command line. One table of flags drives parsing, --help, and what a checkpoint remembers.
+// The settings of a run.
 #pragma once
 
-#include "files.h"
-#include "safetensors.h"
+#include "io/json.h"
 
 #define MAX_TOKENS (1 << 30)  // in a micro-batch, so that a token's index fits 32 bits
 
+enum { MAX_FLAGS = 128 };
 enum { ARCH_GPT, ARCH_GPT2, ARCH_LLAMA };
 enum { SCHEME_RING, SCHEME_ULYSSES, SCHEME_MEGATRON };
 enum { TRANSPORT_ALL_GATHER, TRANSPORT_P2P };
@@ -14,7 +14,7 @@ enum { SCALING_NONE, SCALING_LINEAR, SCALING_LLAMA3 };
 enum { INIT_NORMAL, INIT_SHARP };
 enum { UNSET = -1 };  // a number whose default depends on other settings, until it is worked out
 
-// Every field is a flag, described in options.c. Several paths are joined by newlines.
+// Every field is a flag, described in run/flags.c. Several paths are joined by newlines.
 typedef struct {
     const char *train, *val, *tokenizer;
     int64_t shuffle, doc_mask, eot;
@@ -44,26 +44,7 @@ typedef struct {
     const char* gpu;
     double gpu_memory, gpu_tflops, link_gbs, network_gbs;
 
-    bool is_test;     // these are test_gpt_cp's flags
-    bool given[128];  // the table's flag i was on the command line
-    Metadata texts;   // owns the strings above
+    bool is_test;           // these are test_gpt_cp's flags
+    bool given[MAX_FLAGS];  // the table's flag i was on the command line
+    Metadata texts;         // owns the strings above
 } Options;
-
-// Starts from the defaults. Returns false if it was --help or --version, and that is done.
-bool options_parse(Options* o, char** argv, bool is_test);
-void options_free(Options* o);
-
-// Flags go by their long name without the dashes, such as "seq-len".
-bool options_given(const Options* o, const char* name);
-ShortText options_text(const Options* o, const char* name);             // of a number or a choice
-void options_default(Options* o, const char* name, const char* value);  // unless it was given
-
-// The command line for a shell, without the flags that --plan takes or chooses.
-const char* options_command(const Options* o);
-
-// Records the settings that make the run what it is. The layout is not among them.
-void options_save(const Options* o, Metadata* metadata);
-
-// Takes the settings that the command line left out from a file: the model's, or for a resumed
-// run all that were saved. Refuses those that may not differ from the file's.
-void options_inherit(Options* o, const Safetensors* file, bool resume);

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "crc32.h"
-#include "job.h"
+#include "io/crc32.h"
+#include "system/job.h"
 
 #define FLOATS(count) ((count) * (int64_t)sizeof(float))
 

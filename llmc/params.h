@@ -9,6 +9,7 @@
 
 #include "arena.h"
 #include "backend.h"
+#include "io/safetensors.h"
 #include "mesh.h"
 
 // How the TP ranks share a tensor of shape (outputs, inputs).

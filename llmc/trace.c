@@ -2,8 +2,8 @@
 
 #include <errno.h>
 
-#include "files.h"
-#include "job.h"
+#include "io/files.h"
+#include "system/job.h"
 
 enum { MAX_SPANS = 1 << 20 };  // about what a browser opens with ease
 #define ENDING "\n]\n"
@@ -101,6 +101,14 @@ static void write_span(const Span* span, int rank) {
     }
 }
 
+static void stop(void) {
+    if (trace.file) {
+        fclose(trace.file);
+    }
+    trace.file = NULL;
+    trace.path = NULL;
+}
+
 // The file is whole after each flush, and the next one writes over its ending.
 void trace_flush(void) {
     if (!trace.path) {
@@ -129,14 +137,12 @@ void trace_flush(void) {
     trace.written += most * job_size();
     if (trace.written > MAX_SPANS) {
         say("note: %s has a million spans, and ends here", trace.path);
-        trace_close();
+        stop();
     }
 }
 
 void trace_close(void) {
-    if (trace.file) {
-        fclose(trace.file);
-    }
-    trace.file = NULL;
-    trace.path = NULL;
+    device_wait();
+    trace_flush();
+    stop();
 }

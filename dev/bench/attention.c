@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "llmc/backend.h"
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 static floatX* random_tensor(int64_t count) {
     floatX* host = host_alloc(count * (int64_t)sizeof(floatX));

@@ -2,8 +2,8 @@
 #include <omp.h>
 
 #include "llmc/cpu/tile.h"
-#include "llmc/job.h"
-#include "llmc/threads.h"
+#include "llmc/system/job.h"
+#include "llmc/system/threads.h"
 
 enum { SUMS = BLOCK_ROWS * BLOCK_VECS, ROUNDS = 1 << 22 };  // enough sums to hide the latency
 

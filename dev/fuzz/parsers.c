@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "llmc/job.h"
-#include "llmc/settings.h"
+#include "llmc/run/settings.h"
+#include "llmc/system/job.h"
 
 enum { MAX_WORDS = 64, FILES_A_RUN = 8 };
 

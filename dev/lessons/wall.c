@@ -6,7 +6,7 @@
 
 #include "llmc/arena.h"
 #include "llmc/backend.h"
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 enum { D = 64 };  // the head size
 

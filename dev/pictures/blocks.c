@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "llmc/cp.h"
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 int main(int argc, char** argv) {
     if (argc != 4) {

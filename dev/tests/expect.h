@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 static int expectations, disappointments;
 

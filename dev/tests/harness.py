@@ -182,7 +182,7 @@ def mutant(folder, path, old, new, device="cpu", precision="fp32"):
 
 def source_text(folder, length=20000):
     """A text file: the project's own sources, repeated as needed."""
-    text = b"".join(path.read_bytes() for path in sorted((ROOT / "llmc").glob("*.c")))
+    text = b"".join(path.read_bytes() for path in sorted((ROOT / "llmc").glob("*/*.c")))
     path = folder / f"text{length}.txt"
     path.write_bytes((text * (length // len(text) + 1))[:length])
     return path

@@ -4,8 +4,8 @@
 
 #include "expect.h"
 #include "llmc/cp.h"
-#include "llmc/dataloader.h"
 #include "llmc/rope.h"
+#include "llmc/run/dataloader.h"
 
 enum { MOST = 512, EOT = 1 };
 

@@ -33,7 +33,7 @@ def seeds(tmp, target):
 
 @cases("safetensors", "shard", "text", "tokenizer", "record", "options")
 def test_fuzz(tmp, target):
-    variables = "MPICC=env OMPI_CC=clang mpicc", f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link"
+    variables = "MPICC=env OMPI_CC=clang mpicc", f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link -ffunction-sections"
     folder = build(
         "fp32", "fuzz", *variables, "ONEDNN=0", "CPU_FLAGS=", targets="@dev/fuzz/parsers"
     )

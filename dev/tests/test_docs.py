@@ -58,6 +58,19 @@ def test_links_and_names(tmp, page):
     assert page == "README.md" or f"({page})" in (ROOT / "README.md").read_text()
 
 
+def test_includes_run_one_way(tmp):
+    levels = {"system": 0, "io": 1, "": 2, "cp": 2, "mpi": 3, "cpu": 3, "cuda": 3, "run": 4}
+
+    def level(path):
+        parts = path.resolve().relative_to(ROOT / "llmc").parts
+        return -1 if path.name == "base.h" else levels[parts[0] if parts[1:] else ""]
+
+    for path in (ROOT / "llmc").rglob("*.[ch]*"):
+        for name in re.findall(r'#include "(.*)"', path.read_text()):
+            included = (ROOT if name.startswith("llmc/") else path.parent) / name
+            assert level(included) <= level(path), (path, name)
+
+
 def test_flags_page_is_the_help(tmp):
     page = (ROOT / "docs/flags.md").read_text()
     assert f"```\n{train('--help').succeeds().out}```" in page, "run `make flags`"

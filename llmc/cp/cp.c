@@ -1,7 +1,7 @@
 // The buffers of context-parallel attention, its micro-batch, and the choice of scheme.
 #include "llmc/cp.h"
 
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 void cp_place(ContextParallel* cp, Arenas* memory, int head_size) {
     cp->tokens = cp->layout.tokens / cp->ulysses->size;

@@ -7,11 +7,11 @@
 #endif
 
 #include "cpu.h"
-#include "llmc/files.h"
-#include "llmc/job.h"
+#include "llmc/io/files.h"
 #include "llmc/mpi/host.h"
-#include "llmc/threads.h"
-#include "llmc/watchdog.h"
+#include "llmc/system/job.h"
+#include "llmc/system/threads.h"
+#include "llmc/system/watchdog.h"
 
 enum { ALIGNMENT = 256 };
 
@@ -125,6 +125,9 @@ void device_upload(void* dst, const void* host, int64_t bytes) {
 
 void device_download(void* host, const void* src, int64_t bytes) {
     memcpy(host, src, bytes);
+}
+
+void device_wait(void) {
 }
 
 void device_fill(void* dst, int byte, int64_t bytes) {

@@ -1,6 +1,6 @@
 // The layers that work a token at a time: embedding, norm, RoPE and the MLP's activations.
 #include "cpu.h"
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 #include "simd.h"
 
 void embedding_forward(floatX* out, bool add, const floatX* table, const int32_t* ids, IdRange held,

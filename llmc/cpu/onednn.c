@@ -20,7 +20,7 @@ bool onednn_gemm(const Gemm* gemm, void* c, const floatX* a, const floatX* b, co
 #include <dnnl.h>
 #include <stdio.h>
 
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 #define CHECK(call) check(call, #call, __LINE__)
 

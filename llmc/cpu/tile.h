@@ -157,7 +157,7 @@ INLINE void product_columns(const Product* p, int col, const int vecs) {
     }
 }
 
-static __attribute__((noinline)) void tile_product(Product p) {
+static __attribute__((noinline, unused)) void tile_product(Product p) {
     int col = 0;
     for (; col + BLOCK_VECS * LANES <= p.cols; col += BLOCK_VECS * LANES) {
         product_columns(&p, col, BLOCK_VECS);

@@ -13,7 +13,7 @@
 
 #include "gpu.h"
 #include "llmc/mpi/host.h"
-#include "llmc/watchdog.h"
+#include "llmc/system/watchdog.h"
 
 #define NCCL(call) nccl_check(call, __LINE__)
 #define ADVICE "; NCCL_DEBUG=WARN prints its reason"

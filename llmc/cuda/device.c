@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "gpu.h"
-#include "llmc/threads.h"
+#include "llmc/system/threads.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>

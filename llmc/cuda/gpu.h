@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 #include "llmc/backend.h"
-#include "llmc/gpus.h"
-#include "llmc/job.h"
+#include "llmc/system/gpus.h"
+#include "llmc/system/job.h"
 #include "llmc/trace.h"
 
 typedef struct {

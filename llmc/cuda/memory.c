@@ -102,6 +102,10 @@ void device_upload(void* dst, const void* host, int64_t bytes) {
 
 void device_download(void* host, const void* src, int64_t bytes) {
     CUDA(cudaMemcpyAsync(host, src, bytes, cudaMemcpyDeviceToHost, gpu.stream));
+    device_wait();
+}
+
+void device_wait(void) {
     CUDA(cudaStreamSynchronize(gpu.stream));
     monitor_poll();
     stamps_read();

@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "gpu.h"
-#include "llmc/watchdog.h"
+#include "llmc/system/watchdog.h"
 
 enum { EVENTS = 256 };
 

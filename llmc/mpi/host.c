@@ -5,8 +5,8 @@
 
 #include <mpi.h>
 
-#include "llmc/job.h"
-#include "llmc/watchdog.h"
+#include "llmc/system/job.h"
+#include "llmc/system/watchdog.h"
 
 enum { PIECE_BYTES = 1 << 22 };  // MPI counts are ints, so long messages go in pieces
 

@@ -1,10 +1,10 @@
 // job.h on MPI. Both back ends use it: NCCL, too, needs MPI to start its ranks.
-#include "llmc/job.h"
+#include "llmc/system/job.h"
 
 #include <mpi.h>
 #include <unistd.h>
 
-#include "llmc/watchdog.h"
+#include "llmc/system/watchdog.h"
 
 enum {
     PIECE_BYTES = 1 << 24,  // MPI counts are ints, so long messages go in pieces
