@@ -33,7 +33,10 @@ def seeds(tmp, target):
 
 @cases("safetensors", "shard", "text", "tokenizer", "record", "options")
 def test_fuzz(tmp, target):
-    variables = "MPICC=env OMPI_CC=clang mpicc", f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link -ffunction-sections"
+    variables = (
+        "MPICC=env OMPI_CC=clang mpicc",
+        f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link -ffunction-sections",
+    )
     folder = build(
         "fp32", "fuzz", *variables, "ONEDNN=0", "CPU_FLAGS=", targets="@dev/fuzz/parsers"
     )
@@ -59,7 +62,7 @@ def sanitized(program, *flags, precision, ranks):
 @cases(
     ("bf16", 3, "--cp 3 --cp-layout striped --doc-mask -z 1 -r 1 --arch llama"),
     ("bf16", 4, "--cp 4 --ulysses 2 --cp-layout contiguous --kv-heads 1 --window 9 -r 2"),
-    ("bf16", 8, "--cp 2 --cp-scheme megatron --tp 2 --sp -z 1 --arch gpt2 --vocab 250"),
+    ("bf16", 8, "--cp 2 --cp-scheme megatron --tp 2 --sp -z 1 --arch gpt2 --vocab 259"),
     ("bf16", 3, "--cp 3 --cp-scheme ulysses --heads 4 --kv-heads 2"),
 )
 def test_ranks(tmp, precision, ranks, layout):

@@ -13,7 +13,7 @@ enum {
     QUERIES = 64,
     TILES = 8,  // query tiles in a block
     BLOCK = TILES * QUERIES,
-    MAX_SPAN = 24 * KEYS,  // keys that meet a block of queries in one task of the backward pass
+    MAX_SPAN = 48 * KEYS,  // keys that meet a block of queries in one task of the backward pass
     HEAD_WORDS = MAX_HEAD_SIZE / PER_WORD,
 };
 
@@ -96,6 +96,18 @@ static Visible visible_keys(const QueryTile* tile, int64_t key, int keys) {
     int begin = (int)clamp64(tile->first[0] - key, 0, keys);
     int end = (int)clamp64(tile->end[QUERIES - 1] - key, 0, keys);
     return begin < end ? (Visible){begin & ~1, (end + 1) & ~1} : (Visible){0, 0};
+}
+
+// A head's rows lie far apart, where the hardware does not foresee them. So each tile of queries
+// asks for its share of the KEYS rows from `key` on, in a kv-shaped tensor.
+INLINE void prefetch(const void* kv, int element_bytes, const Task* task, int64_t key, int tile) {
+    const int64_t first = key + tile * (KEYS / TILES);
+    for (int64_t j = first; j < min64(first + KEYS / TILES, task->key_end); j++) {
+        for (int at = 0; at < task->shape->head_size * element_bytes; at += 64) {
+            __builtin_prefetch((const char*)kv + k_offset(task, j) * element_bytes + at, 0, 2);
+            __builtin_prefetch((const char*)kv + v_offset(task, j) * element_bytes + at, 0, 2);
+        }
+    }
 }
 
 // out (visible keys, QUERIES) = rows (keys, head_size) x_t: the scores, and their gradient.
@@ -199,6 +211,7 @@ static void forward_task(float* out, float* lse, const floatX* q, const floatX* 
         pack_along(w->k, hs / PER_WORD, kv + k_offset(task, key), kv_stride, keys, padded, hs);
         pack_across(w->v, hs, kv + v_offset(task, key), kv_stride, 1, keys, padded, hs);
         for (ForwardTile* tile = w->tiles; tile < w->tiles + tiles; tile++) {
+            prefetch(kv, sizeof(floatX), task, key + KEYS, (int)(tile - w->tiles));
             Visible seen = visible_keys(&tile->queries, key, keys);
             if (seen.begin < seen.end) {
                 scores(w->s, w->k, &tile->queries, key, seen, hs);
@@ -361,6 +374,8 @@ static void backward_task(const BackwardArgs* args, const Task* task) {
         memset(w->dv, 0, sizeof(float) * padded * pitch);
 
         for (BackwardTile* tile = w->tiles; tile < w->tiles + tiles; tile++) {
+            prefetch(args->kv, sizeof(floatX), task, key + KEYS, (int)(tile - w->tiles));
+            prefetch(args->dkv, sizeof(float), task, key, (int)(tile - w->tiles));
             Visible seen = visible_keys(&tile->queries, key, keys);
             if (seen.begin < seen.end) {
                 scores((float*)w->p, w->k, &tile->queries, key, seen, hs);
@@ -400,7 +415,8 @@ void attention_backward(float* dq, float* dkv, const floatX* dout, const float* 
                         const float* lse, const floatX* q, const floatX* kv, KeyRanges ranges,
                         const AttentionShape* shape) {
     BackwardArgs args = {dq, dkv, dout, q, kv, delta, lse};
-    int64_t span = clamp64(round_up(shape->tokens / 32, KEYS), round_up(BLOCK, KEYS), MAX_SPAN);
+    int64_t span = clamp64(round_up(shape->tokens * shape->kv_heads / 32, KEYS),
+                           round_up(BLOCK, KEYS), MAX_SPAN);
     int64_t spans = ceil_div(shape->tokens, span);
     int64_t blocks = ceil_div(shape->tokens, BLOCK);
     trace_attention("attention backward", ranges, shape);

@@ -1,6 +1,7 @@
 // The CPU as a device: start-up, memory and copies. Every operation is done when it returns.
 #include <omp.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -13,7 +14,7 @@
 #include "llmc/system/threads.h"
 #include "llmc/system/watchdog.h"
 
-enum { ALIGNMENT = 256 };
+enum { ALIGNMENT = 256, HUGE_PAGE = 2 << 20 };
 
 static struct {
     char description[256];
@@ -28,6 +29,10 @@ static void* aligned_bytes(int64_t bytes) {
     if (!memory) {
         fail("out of memory: could not allocate %" PRId64 " MiB; lower -b or -t", bytes >> 20);
     }
+#ifdef MADV_HUGEPAGE  // attention strides through memory, and would miss the TLB on every row
+    const int64_t skipped = -(int64_t)memory & (HUGE_PAGE - 1);
+    madvise((char*)memory + skipped, max64(0, bytes - skipped), MADV_HUGEPAGE);
+#endif
     return memory;
 }
 
