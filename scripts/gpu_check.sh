@@ -63,7 +63,8 @@ check "attention bf16, atomic dQ" 30 $bf16/dev/tests/attention atomic
 bench=(env PYTHONPATH=dev "$python" dev/bench/bench.py --device cuda --tokens "$tokens" --only)
 check "benchmark of attention" 90 "${bench[@]}" attention
 
-while (($(cat "$work/text" 2>/dev/null | wc -c) <= tokens)); do cat llmc/*/*.c >>"$work/text"; done
+: >"$work/text"
+while (($(wc -c <"$work/text") <= tokens)); do cat llmc/*/*.c >>"$work/text"; done
 check "d12 at $tokens tokens, one GPU" 60 $bf16/train_gpt_cp -e d12 -i "$work/text" -t "$tokens" -x 3
 
 # With fewer GPUs than ranks, these go through host memory rather than NCCL.

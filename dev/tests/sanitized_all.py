@@ -1,4 +1,4 @@
-"""The parsers under libFuzzer, for FUZZ_SECONDS each, and jobs of several ranks under ASan and UBSan."""
+"""The parsers under libFuzzer, for FUZZ_SECONDS each, and whole jobs under ASan and UBSan."""
 
 import os
 import struct

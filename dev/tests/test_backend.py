@@ -31,6 +31,16 @@ def processor_flags():
     return Path("/proc/cpuinfo").read_text().split()
 
 
+def own_kernels(precision):
+    """A setting for make that compiles llmc/cpu/ alone, and takes the rest from the usual build."""
+    sources = [path.relative_to(ROOT).with_suffix(".o") for path in (ROOT / "llmc").rglob("*.c")]
+    usual = build(precision).relative_to(ROOT)
+    objects = [
+        f"{'$(BUILD)' if 'cpu' in s.parts else usual}/{s}" for s in sources if "cuda" not in s.parts
+    ]
+    return f"LIBRARY={' '.join(objects)}"
+
+
 def check_kernels(folder, description, *emulator):
     for program in ("attention", "operations"):
         result = run(*emulator, folder / "dev/tests" / program).succeeds()
@@ -48,7 +58,7 @@ def test_vector_path(tmp, name, precision):
     needed, flags, description = X86_PATHS[name]
     if "modelled" in name and X86_PATHS[name.removesuffix("-modelled")][0] in processor_flags():
         raise Skip("the real instructions are tested instead")
-    variables = f"CPU_FLAGS={flags}", "ONEDNN=0"
+    variables = f"CPU_FLAGS={flags}", "ONEDNN=0", own_kernels(precision)
     if needed not in processor_flags():
         build(precision, name, *variables, targets="@llmc/cpu/attention.o @llmc/cpu/matmul.o")
         raise Skip(f"it compiles, but this processor has no {needed}")
@@ -86,7 +96,7 @@ def test_transfers(tmp, ranks, precision, single_copy):
 def test_threads_do_not_change_the_bits(tmp):
     """With our own matrix products: oneDNN promises the same bits only for the same threads."""
     processor_flags()
-    folder = build("fp32", "builtin", "ONEDNN=0", targets="@train_gpt_cp")
+    folder = build("fp32", "builtin", "ONEDNN=0", own_kernels("fp32"), targets="@train_gpt_cp")
     for threads in (1, 3):
         flags = f"{SMALL} --kv-heads 1 -t 3000 -x 2 --threads {threads} -o"
         run(folder / "train_gpt_cp", "-i", source_text(tmp), flags, tmp / str(threads)).succeeds()

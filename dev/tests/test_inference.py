@@ -105,7 +105,7 @@ def test_tokenizer_file(tmp):
 
 @cases("ring", "ulysses", "megatron")
 def test_recall_across_ranks(tmp, scheme):
-    """Each row has a letter at 20, and again at 62. In every layout 20 and 61 are on other ranks."""
+    """Each row has a letter at 20, and again at 62. No layout has 20 and 61 on one rank."""
     fill = "".join(map(chr, range(33, 94)))  # all else in a row is known from the token before it
     for name, rows in (("train", 3000), ("val", 200)):
         letters = random.Random(name).choices("abcdefgh", k=rows)

@@ -42,7 +42,8 @@ void attention_forward(float* out, float* lse, const floatX* q, const floatX* kv
     trace_attention("attention forward", ranges, shape);
     forward(forward_problem(out, lse, q, kv, ranges, shape));
     trace_end(TRACK_COMPUTE);
-    monitor_attention(attention_flops(shape->head_size, false) * shape->heads * ranges.pairs);
+    monitor_attention(attention_flops(shape->head_size, false) * shape->heads *
+                      (double)ranges.pairs);
 }
 
 void attention_backward(float* dq, float* dkv, const floatX* dout, const float* delta,
@@ -51,7 +52,8 @@ void attention_backward(float* dq, float* dkv, const floatX* dout, const float* 
     trace_attention("attention backward", ranges, shape);
     backward(backward_problem(dq, dkv, dout, delta, lse, q, kv, ranges, shape));
     trace_end(TRACK_COMPUTE);
-    monitor_attention(attention_flops(shape->head_size, true) * shape->heads * ranges.pairs);
+    monitor_attention(attention_flops(shape->head_size, true) * shape->heads *
+                      (double)ranges.pairs);
 }
 
 // In both kernels a row is one head of one token, and a group of lanes within a warp takes it.

@@ -51,7 +51,7 @@ void matmul_start(void) {
     const uint32_t in_fp32 = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;  // and in a fixed order
     LT(cublasLtCreate(&lt.handle));
     LT(cublasLtMatmulPreferenceCreate(&lt.preference));
-    PREFER(CUBLASLT_MATMUL_PREF_MAX_GPU_WORKSPACE_BYTES, workspace);
+    PREFER(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace);
     PREFER(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32);
     PREFER(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment);
     PREFER(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment);

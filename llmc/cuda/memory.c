@@ -19,13 +19,13 @@ static struct {
     cudaEvent_t emptied[STAGES];
     int stage;
     int64_t filled;  // of that stage
-} memory;
+} held;
 
 void memory_start(int ranks_here) {
     gpu.workspace = device_alloc(GPU_WORKSPACE_BYTES);
-    CUDA(cudaMallocHost((void**)&memory.stages, (size_t)STAGES * STAGE_BYTES));
+    CUDA(cudaMallocHost((void**)&held.stages, (size_t)STAGES * STAGE_BYTES));
     for (int i = 0; i < STAGES; i++) {
-        CUDA(cudaEventCreateWithFlags(&memory.emptied[i], cudaEventDisableTiming));
+        CUDA(cudaEventCreateWithFlags(&held.emptied[i], cudaEventDisableTiming));
     }
 
     // The libraries load their kernels, and NCCL makes its buffers, only when they are first used.
@@ -35,28 +35,28 @@ void memory_start(int ranks_here) {
     job_barrier();
     CUDA(cudaMemGetInfo(&free_bytes, &total));
     job_barrier();
-    memory.available = max64(0, (int64_t)free_bytes / ranks_here - kept_back);
+    held.available = max64(0, (int64_t)free_bytes / ranks_here - kept_back);
 }
 
 void memory_finish(void) {
     for (int i = 0; i < STAGES; i++) {
-        CUDA(cudaEventDestroy(memory.emptied[i]));
+        CUDA(cudaEventDestroy(held.emptied[i]));
     }
-    CUDA(cudaFreeHost(memory.stages));
+    CUDA(cudaFreeHost(held.stages));
     device_free(gpu.workspace);
 }
 
 int64_t device_bytes_available(void) {
-    return memory.available;
+    return held.available;
 }
 
 int64_t device_bytes_peak(void) {
-    return memory.peak;
+    return held.peak;
 }
 
 void* device_alloc(int64_t bytes) {
     Allocation* a = host_alloc(sizeof(Allocation));
-    *a = (Allocation){memory.allocations, NULL, bytes};
+    *a = (Allocation){held.allocations, NULL, bytes};
     const cudaError_t error = cudaMalloc(&a->memory, max64(bytes, 1));
     if (error == cudaErrorMemoryAllocation) {
         fail("out of GPU memory: could not allocate %" PRId64 " MiB; see whether nvidia-smi shows "
@@ -64,38 +64,38 @@ void* device_alloc(int64_t bytes) {
              bytes >> 20);
     }
     CUDA(error);
-    memory.allocations = a;
-    memory.bytes += bytes;
-    memory.peak = max64(memory.peak, memory.bytes);
+    held.allocations = a;
+    held.bytes += bytes;
+    held.peak = max64(held.peak, held.bytes);
     return a->memory;
 }
 
-void device_free(void* pointer) {
-    Allocation** link = &memory.allocations;
-    while ((*link)->memory != pointer) {
+void device_free(void* memory) {
+    Allocation** link = &held.allocations;
+    while ((*link)->memory != memory) {
         link = &(*link)->next;
     }
     Allocation* a = *link;
     *link = a->next;
-    memory.bytes -= a->bytes;
+    held.bytes -= a->bytes;
     CUDA(cudaStreamSynchronize(gpu.stream));
-    CUDA(cudaFree(pointer));
+    CUDA(cudaFree(memory));
     free(a);
 }
 
 void device_upload(void* dst, const void* host, int64_t bytes) {
     for (int64_t at = 0; at < bytes;) {
-        if (memory.filled == STAGE_BYTES) {
-            CUDA(cudaEventRecord(memory.emptied[memory.stage], gpu.stream));
-            memory.stage = (memory.stage + 1) % STAGES;
-            memory.filled = 0;
-            CUDA(cudaEventSynchronize(memory.emptied[memory.stage]));
+        if (held.filled == STAGE_BYTES) {
+            CUDA(cudaEventRecord(held.emptied[held.stage], gpu.stream));
+            held.stage = (held.stage + 1) % STAGES;
+            held.filled = 0;
+            CUDA(cudaEventSynchronize(held.emptied[held.stage]));
         }
-        const int64_t piece = min64(bytes - at, STAGE_BYTES - memory.filled);
-        char* staged = memory.stages + (int64_t)memory.stage * STAGE_BYTES + memory.filled;
+        const int64_t piece = min64(bytes - at, STAGE_BYTES - held.filled);
+        char* staged = held.stages + (int64_t)held.stage * STAGE_BYTES + held.filled;
         memcpy(staged, (const char*)host + at, piece);
         CUDA(cudaMemcpyAsync((char*)dst + at, staged, piece, cudaMemcpyHostToDevice, gpu.stream));
-        memory.filled += round_up(piece, 256);
+        held.filled += round_up(piece, 256);
         at += piece;
     }
 }

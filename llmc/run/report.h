@@ -50,4 +50,4 @@ typedef struct {
 
 // All ranks call these. `log` may be NULL.
 void report_step(const Options* o, const StepResult* result, FILE* log);
-void report_validation(const Options* o, const Validation* result, FILE* log);
+void report_validation(const Options* o, const Validation* v, FILE* log);

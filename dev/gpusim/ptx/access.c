@@ -180,7 +180,7 @@ static void copy_async(Warp* w, Instruction* in, uint32_t mask) {
     FOR_LANES(lane, mask & ~whole) {
         const uint64_t at = lanes(w, in, 1)[lane] + in->operand[1].offset;
         if (wanted[lane] > (uint32_t)bytes ||
-            (wanted[lane] > 0 && (at % bytes || !memory_find(at, wanted[lane])))) {
+            (wanted[lane] > 0 && (at & (bytes - 1) || !memory_find(at, wanted[lane])))) {
             kernel_fault(w, in, lane,
                          "out of bounds or misaligned: a cp.async of %u of %d bytes %s",
                          wanted[lane], bytes, memory_describe(at));

@@ -310,7 +310,7 @@ static void compare(Warp* w, Instruction* in, uint32_t mask) {
         out[1][i] = !out[0][i];
     }
     const uint32_t c = in->operands == 4 ? true_lanes(w, &in->operand[3]) : 0;
-    for (int part = 0; part < in->operand[0].count; part++) {
+    for (int part = 0; part <= (in->operand[0].count == 2); part++) {
         for (int i = 0; in->operands == 4 && i < 32; i++) {
             const uint64_t p = out[part][i];
             out[part][i] = HAS(in, and) ? p & c >> i : HAS(in, or) ? p | c >> i : p ^ c >> i;

@@ -37,5 +37,5 @@ typedef struct {
 
 Module* module_load(const void* fatbin);  // NULL if it has no code for this GPU
 Kernel* kernel_load(Module* module, const char* symbol);
-void kernel_run(void* launch);
+void kernel_run(void* data);  // a Launch
 void counters_print(void);

@@ -233,7 +233,7 @@ static inline uint32_t true_lanes(const Warp* w, const Operand* predicate) {
 
 // The low bits of x as a value of an integer type.
 static inline int64_t extend(uint64_t x, const Type* type) {
-    const uint64_t top = 1ULL << (type->bits - 1);
+    const uint64_t top = 1ULL << ((type->bits - 1) & 63);
     const uint64_t sign = type->kind == 's' ? top : 0;
     return (int64_t)(((x & (2 * top - 1)) ^ sign) - sign);
 }
@@ -261,6 +261,7 @@ void counters_add_kernel(const Kernel* kernel);
 void count_shared(Instruction* in, uint32_t mask, const uint64_t* addresses, int bytes);
 void count_global(Instruction* in, uint32_t mask, const uint64_t* addresses, int bytes);
 
+// NOLINTBEGIN(clang-analyzer-optin.performance.Padding): the fields are in the tables' order
 // An opcode, for the tables that each file of handlers keeps. `modifiers` lists all that it takes,
 // and `kinds` those of the first type that this entry is for.
 typedef struct {
@@ -270,6 +271,7 @@ typedef struct {
     const char* modifiers;
     Company company;
 } Opcode;
+// NOLINTEND(clang-analyzer-optin.performance.Padding)
 
 extern const Opcode arithmetic_opcodes[], access_opcodes[], warp_opcodes[], tensor_opcodes[],
     control_opcodes[];

@@ -19,13 +19,13 @@ static cublasLtMatrixLayout_t layout(int rows, int cols, int ld) {
 
 template <typename T>
 static void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t name, T value) {
-    OK(cublasLtMatmulDescSetAttribute(description, name, &value, sizeof value));
+    OK(cublasLtMatmulDescSetAttribute(description, name, &value, sizeof(T)));
 }
 
 template <typename T>
 static void prefer(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t name,
                    T value) {
-    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof value));
+    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof(T)));
 }
 
 static double gelu(double x) {

@@ -9,6 +9,8 @@
 enum { N = 64 };
 static bool bad;
 
+extern __shared__ int places[];
+
 __global__ void fill(int* x, int count, int value) {
     const int i = (int)(blockIdx.x * blockDim.x + threadIdx.x);
     if (i < count) {
@@ -26,7 +28,6 @@ __global__ void fill_by_fours(int* x) {
 
 // Each thread leaves 1 in shared memory for its partner, and then clears its own place.
 __global__ void exchange(int* x, int partner, int first_barrier, int second_barrier) {
-    extern __shared__ int places[];
     places[threadIdx.x] = 1;
     if (first_barrier == 2) {
         __syncthreads();
@@ -41,7 +42,6 @@ __global__ void exchange(int* x, int partner, int first_barrier, int second_barr
 }
 
 __global__ void read_shared(int* x, bool writes) {
-    extern __shared__ int places[];
     if (writes) {
         places[threadIdx.x] = 1;
     }

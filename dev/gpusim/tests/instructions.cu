@@ -44,7 +44,7 @@ BOTH void integers(Results& r, T a, T b, int by) {
 }
 
 // Lanes leave the loop at different times, and the array is indexed, so it is in local memory.
-BOTH __noinline__ uint32_t wander(uint32_t x, int steps) {
+BOTH __attribute__((noinline)) uint32_t wander(uint32_t x, int steps) {
     uint32_t seen[16] = {0};
     for (int i = 0; i < steps && x > 1; i++) {
         x = x % 2 ? 3 * x + 1 : x / 2;
