@@ -65,9 +65,8 @@ $(BUILD)/train_gpt_cp: $(BUILD)/train_gpt_cp.o $(LIBRARY)
 $(BUILD)/test_gpt_cp $(DEV_PROGRAMS): %: %.o $(BUILD)/dev/float64/gpt64.o $(LIBRARY)
 	@$(LINK) $^ $(LIBS) -o $@
 
-PARSERS := $(addprefix %/,job.o watchdog.o command.o flags.o settings.o checkpoint.o)
-$(BUILD)/dev/fuzz/parsers: %: %.o $(filter $(BUILD)/llmc/io/% $(PARSERS),$(LIBRARY))
-	@$(LINK) -fsanitize=fuzzer -Wl,--gc-sections $^ -o $@
+$(BUILD)/dev/fuzz/parsers: %: %.o $(LIBRARY)
+	@$(LINK) -fsanitize=fuzzer $^ $(LIBS) -o $@
 
 $(BUILD)/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D) && echo "cc $<"

@@ -35,7 +35,7 @@ def seeds(tmp, target):
 def test_fuzz(tmp, target):
     variables = (
         "MPICC=env OMPI_CC=clang mpicc",
-        f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link -ffunction-sections",
+        f"CFLAGS={SANITIZE} -fsanitize=fuzzer-no-link -Wno-pass-failed",
     )
     folder = build(
         "fp32", "fuzz", *variables, "ONEDNN=0", "CPU_FLAGS=", targets="@dev/fuzz/parsers"

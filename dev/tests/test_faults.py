@@ -90,7 +90,7 @@ def test_killed_at_random_moments(tmp):
     ("SIGTERM", 2, "job"),
 )
 def test_a_signal_saves_the_last_whole_step(tmp, name, ranks, whom):
-    flags = "-i", source_text(tmp), SMALL, FOREVER, "--cp", ranks, "-o"
+    flags = "-i", source_text(tmp), SMALL, FOREVER, "-d 8K --cp", ranks, "-o"
     patience = {"OMPI_MCA_odls_base_sigkill_timeout": "2"}
     with started(tmp, *flags, tmp / "a", ranks=ranks, env=patience) as job:
         wait_for(job, says(tmp, "step    3/"))

@@ -53,8 +53,11 @@ def test_machines(tmp):
     assert "-r 0" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu h100")))
     assert "-r 2" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu rtx4090")))
     assert "None fits" in train("-e d12 -t 128K --plan 1 --gpu-memory 8").succeeds().out
-    slow = plans("-e d24 -t 128K --plan 16 --gpu a100 --network-gbs 1")
-    assert "--cp 16" in next(iter(slow)) and "zigzag -z" not in next(iter(slow))
+    for network, has_idle_ranks in ((50, False), (0.1, True)):
+        best = next(
+            iter(plans("-e d24 -t 128K --plan 16 --gpu a100 --network-gbs", network, "--tp 1"))
+        )
+        assert best.startswith("--cp 16") != has_idle_ranks, best
     assert len(plans("-e d24 -t 16M --plan 4096 --gpu h100")) > 1000
     train("--plan 2 --gpu a1000").refuses("H100", "--gpu-memory")
     train("--plan 3 --cp 2").refuses("no layout of 3")
