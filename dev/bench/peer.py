@@ -29,6 +29,7 @@ def attention(device: str, precision: str, shape: list[int], backend: str) -> li
     def forward() -> None:
         outputs[:] = [torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)]
 
+    torch.autograd.grad(2 * q, q, dout)  # the first call imports modules for seconds
     with sdpa_kernel(getattr(SDPBackend, backend)):
         return [
             fastest(forward, device),
@@ -64,6 +65,8 @@ def step(
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
             logits = model(row[None, :-1]).logits[0]
             return torch.nn.functional.cross_entropy(logits, row[1:])
+
+    loss_of(row[:64]).backward()  # as above
 
     # A layer at a time: compiled whole, transformers builds a dense mask of T x T.
     for layer in model.model.layers if compiled else []:
