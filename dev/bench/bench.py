@@ -66,12 +66,13 @@ class Bench:
         title = "Causal attention in GFLOP/s: forward and backward together (and each)."
         heading(title, "Precision", "Tokens × heads × size", *names, "Peak", "Ours of peak")
         shapes = [(t, 2, 64) for t in (4 * K, 16 * K, 128 * K)] + [(16 * K, 2, 128)]
-        for precision in ("bf16", "fp32") if self.on_cpu else ("bf16",):
+        for precision in self.args.precision if self.on_cpu else ["bf16"]:
             for shape in shapes if self.on_cpu else [(16 * K, 32, 64), (16 * K, 16, 128)]:
                 tokens, heads, size = shape = min(shape[0], self.args.tokens), *shape[1:]
                 command = [self.program(precision, "dev/bench/attention"), *map(str, shape)]
                 peak = self.peak(precision)
                 outputs = [measure(command + extra)[0] for extra in ours.values()]
+                peak = max(peak, self.peak(precision))  # a busy machine can only lower it
                 times = [list(map(float, re.findall(r"ward +(\S+) s", text))) for text in outputs]
                 times += [self.peer("attention", precision, shape, name)[0] for name in peers]
                 unit = tokens * (tokens + 1) / 2 * heads * size / 1e9
@@ -137,6 +138,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    precisions = ["bf16", "fp32"]
+    parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--tokens", type=int, default=128 * K, help="the longest row")
     parser.add_argument("--python", default=sys.executable, help="the one with PyTorch")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the steps of tiny")

@@ -109,11 +109,17 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 12\n"
     ("text.gz", "gunzip", gzip.compress(TEXT)),
     ("tokens.npy", "data/prepare.py", b"\x93NUMPY\1\0" + TEXT),
     ("table.parquet", "data/prepare.py", b"PAR1\x15" + TEXT),
-    ("tokens.dat", "binary data", array.array("H", range(2000, 4000)).tobytes()),
+    ("tokens.dat", "binary data", array.array("I", range(2000, 4000)).tobytes()),
 )
 def test_bad_data(tmp, name, phrase, content):
     (tmp / name).write_bytes(content)
     train("-i", tmp / name, SMALL, "-t 16 -x 1").refuses(name, phrase)
+
+
+def test_another_encoding_is_pointed_out(tmp):
+    (tmp / "old.txt").write_bytes(TEXT.decode().encode("cp1252"))
+    out = train("-i", tmp / "old.txt", SMALL, "-t 16 -x 1").succeeds().out
+    assert "is not UTF-8 (at byte 17)" in out and "--encoding" in out, out
 
 
 def test_bad_paths(tmp):

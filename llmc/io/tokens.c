@@ -2,7 +2,6 @@
 // anything else is text, one token a byte.
 #include "tokens.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <glob.h>
 #include <signal.h>
@@ -57,29 +56,43 @@ static bool open_shard(TokenFile* f) {
     return false;
 }
 
-// The same text gives the same tokens, with or without a byte-order mark and CRLF line ends.
-static void open_text(TokenFile* f) {
-    f->width = 1;
-    f->count = f->mapped;
+// Any bytes can be tokens. But what is plainly something else is refused, and what is not UTF-8 is
+// pointed out. A single NUL is neither, as it may part documents.
+static void check_text(const TokenFile* f) {
     const unsigned char* s = f->data;
-    bool utf16_mark = f->count >= 2 && s[0] + s[1] == 0xff + 0xfe;
-    bool utf16_ascii = f->count >= 8 && ((!s[1] && !s[3] && !s[5] && !s[7] && s[0] && s[2]) ||
-                                         (!s[0] && !s[2] && !s[4] && !s[6] && s[1] && s[3]));
+    const bool utf16_mark = f->count >= 2 && s[0] + s[1] == 0xff + 0xfe;
+    const bool utf16_ascii = f->count >= 8 && ((!s[1] && !s[3] && !s[5] && !s[7] && s[0] && s[2]) ||
+                                               (!s[0] && !s[2] && !s[4] && !s[6] && s[1] && s[3]));
     if (utf16_mark || utf16_ascii) {
         fail("%s is UTF-16 text;" PREPARE ", or if it holds 16-bit tokens, name it *.bin", f->path);
     }
-    // Text has few control characters, though a NUL may part its documents.
-    const int64_t sniffed = min64(f->count, SNIFF_BYTES);
-    int64_t controls = 0;
-    for (int64_t i = 0; i < sniffed; i++) {
-        controls += s[i] < ' ' && !isspace(s[i]) && s[i] != '\033' && (s[i] || (i && !s[i - 1]));
+    const int64_t sniffed = min64(f->count, 1 << 16);
+    int64_t nul_pairs = 0;
+    int64_t stray = -1;
+    for (int64_t at = 0, length; at < sniffed; at += max64(length, 1)) {
+        uint32_t code;
+        length = text_decode(&code, (const char*)s + at, f->count - at);
+        stray = stray < 0 && length == 0 ? at : stray;
+        nul_pairs += at > 0 && !s[at] && !s[at - 1];
     }
-    if (controls > 4 + sniffed / 20) {
+    if (nul_pairs > 4 + sniffed / 20) {
         fail("%s is binary data, not text; if it holds 16-bit tokens name it *.bin, and if it is "
              "text in another form," PREPARE,
              f->path);
     }
-    if (f->count >= 3 && memcmp(s, "\xef\xbb\xbf", 3) == 0) {
+    if (stray >= 0) {
+        say("warning: %s is not UTF-8 (at byte %" PRId64 "), and its bytes are taken as they are; "
+            "if it is Windows-1252 or the like," PREPARE " --encoding",
+            f->path, stray);
+    }
+}
+
+// The same text gives the same tokens, with or without a byte-order mark and CRLF line ends.
+static void open_text(TokenFile* f) {
+    f->width = 1;
+    f->count = f->mapped;
+    check_text(f);
+    if (f->count >= 3 && memcmp(f->data, "\xef\xbb\xbf", 3) == 0) {
         f->data += 3;
         f->count -= 3;
     }
