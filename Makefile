@@ -1,7 +1,7 @@
 # make [DEVICE=cpu|cuda] [PRECISION=bf16|fp32]   build train_gpt_cp and test_gpt_cp
 # make demo [DATA=file]                          train up to 128K context under mpirun
 # make lessons, make compare                     the guide's programs
-# make test                                      the tests; also test-gpusim, test-tools and test-long
+# make test                                      the tests; also test-gpusim, -tools, -sanitized, -long
 # make install PREFIX=dir, make dist
 # make lint, make format, make bench, make pictures, make python, make clean
 #

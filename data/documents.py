@@ -145,6 +145,10 @@ class Reader:
             row = row if isinstance(row, dict) else {field or "text": row}
             strings = [key for key, value in row.items() if isinstance(value, str)]
             field = field or (strings[0] if len(strings) == 1 and "text" not in row else "text")
+            if not self.field and field != "text" and "text" in row:
+                raise Problem(
+                    f"{where} {number} has 'text', but the first has only '{field}'; give --field"
+                )
             if not isinstance(text := row.get(field, 0), str | None):
                 raise Problem(
                     f"{where} {number} has no text in '{field}'; its fields are "

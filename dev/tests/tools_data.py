@@ -87,6 +87,7 @@ def test_same_tokens_from(tmp, name):
     ("bad.jsonl", "line 4 is not", lines().encode() + b'{"text": "cut', False),
     ("cut.gz", "cannot read", gzip.compress(random.Random(0).randbytes(9999).hex().encode())[:-99]),
     ("noise", "binary data", random.Random(0).randbytes(999)),
+    ("late.jsonl", "give --field", b'{"id": "a"}\n' + lines(id="b").encode()),
     ("empty.txt", "no text", b""),
     ("big.npy", "ids from 1 to 256", written(lambda stream: np.save(stream, [1, 256]))),
 )

@@ -36,29 +36,35 @@ typedef struct {
     int count;
 } Planner;
 
-// Without a name, a GPU is an H100 but for what the flags say, and a CPU is this one.
-static Machine describe_machine(const Options* o, const char* name, int ranks) {
-    const bool on_gpus = name || o->gpu_memory || o->gpu_tflops || backend_is_gpu();
-    const GpuModel* model = gpu_model(name ? name : "H100");
-    if (!model && name == o->gpu) {
-        fail("--gpu takes %s; for another, give --gpu-memory and --gpu-tflops", gpu_model_names());
-    }
-    model = model ? model : gpu_model("H100");
-    const double cores = (double)sysconf(_SC_NPROCESSORS_ONLN) / ranks;
-    // The driver, the libraries and NCCL take some of a GPU's memory.
-    const Machine gpu = {name ? model->name : "GPU",
-                         (0.95 * model->memory - 1.5) * 0x1p30,
-                         GPU_WORKSPACE_BYTES,
-                         gpu_peak_flops(model),
-                         1e9 * model->link,
-                         5e10,
-                         8};
-    const Machine cpu = {
-        "CPU", on_gpus ? 0 : (double)device_bytes_available() * job_local_size() / ranks,
-        0,     2e11 * cores,
-        5e9,   5e9,
-        ranks};
-    Machine m = on_gpus ? gpu : cpu;
+// The driver, the libraries and NCCL take some of a GPU's memory. An unknown GPU is taken for an
+// H100.
+static Machine gpu_machine(const GpuModel* known) {
+    const GpuModel* model = known ? known : gpu_model("H100");
+    return (Machine){
+        .name = known ? model->name : "GPU",
+        .memory = (0.95 * model->memory - 1.5) * 0x1p30,
+        .workspace = GPU_WORKSPACE_BYTES,
+        .flops = gpu_peak_flops(model),
+        .link = 1e9 * model->link,
+        .network = 5e10,
+        .node = 8,
+    };
+}
+
+static Machine this_cpu(int ranks) {
+    return (Machine){
+        .name = "CPU",
+        .memory = (double)device_bytes_available() * job_local_size() / ranks,
+        .flops = 2e11 * (double)sysconf(_SC_NPROCESSORS_ONLN) / ranks,
+        .link = 5e9,
+        .network = 5e9,
+        .node = ranks,
+    };
+}
+
+static Machine describe_machine(const Options* o, const char* gpu, int ranks) {
+    const bool on_gpus = gpu || o->gpu_memory || o->gpu_tflops || backend_is_gpu();
+    Machine m = on_gpus ? gpu_machine(gpu ? gpu_model(gpu) : NULL) : this_cpu(ranks);
     m.memory = o->gpu_memory ? o->gpu_memory * 0x1p30 : m.memory;
     m.flops = o->gpu_tflops ? o->gpu_tflops * 1e12 : m.flops;
     m.link = o->link_gbs ? o->link_gbs * 1e9 : m.link;
@@ -226,6 +232,9 @@ static Planner make_plans(const Options* asked, MeasureModel* measure, Machine m
 }
 
 void plan_print(const Options* o, MeasureModel* measure) {
+    if (o->gpu && !gpu_model(o->gpu)) {
+        fail("--gpu takes %s; for another, give --gpu-memory and --gpu-tflops", gpu_model_names());
+    }
     const Planner p =
         make_plans(o, measure, describe_machine(o, o->gpu, (int)o->plan), (int)o->plan);
     const Machine* m = &p.machine;
