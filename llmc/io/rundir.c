@@ -123,7 +123,8 @@ FILE* rundir_open_log(const char* dir, const char* name, int64_t step) {
     }
     char* path = text_format("%s/%s", dir, name);
     FILE* log = fopen(path, "a+");
-    if (!log || ftruncate(fileno(log), read_through(log, step, "", &(bool){false})) != 0) {
+    if (!log || ftruncate(fileno(log), read_through(log, step, "", &(bool){false})) != 0 ||
+        !freopen(path, "a+", log)) {  // or its buffer would still hold the dropped lines
         fail("cannot write %s: %s; choose another -o", path, strerror(errno));
     }
     free(path);
