@@ -109,8 +109,9 @@ def tokenized(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Iterator[tuple
         for piece in batch:
             ids = piece.content
             if isinstance(ids, str):
-                dropped = len(next(encoded))
-                ids = next(encoded)[dropped:]
+                before, ids = next(encoded), next(encoded)
+                holds = ids[: len(before)] == before  # else a token spans the cut after all
+                ids = ids[len(before) :] if holds else vocabulary.encode([piece.content])[0]
             elif ids.min() < 0 or ids.max() >= vocabulary.size:
                 span = f"{ids.min()} to {ids.max()}"
                 raise Problem(

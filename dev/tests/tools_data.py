@@ -147,6 +147,7 @@ def trained_tokenizer(folder, kind, extra=0):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
     else:
+        special += [f"<0x{byte:02X}>" for byte in range(256)]
         spaces = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
         tokenizer.normalizer, tokenizer.decoder = (
             normalizers.Sequence([*spaces]),
