@@ -46,8 +46,8 @@ fi
 if [[ $has_cuda ]]; then
     read -ra cuda < <(make -s clang-cuda-flags)
     tidy '(cuda|gpusim)/.*\.c$' '^$' "${as_c[@]}" "${cuda[@]}" -Ibuild/gpusim -DPRECISION_BF16
-    # CUTLASS and CUB are more than this clang can parse, so their two drivers have nvcc's warnings.
-    tidy '(cuda|gpusim)/.*\.cu$' 'cutlass|cub\.' -x cuda -std=c++17 --cuda-host-only -nocudalib \
+    # This clang cannot parse CUTLASS, CUB or the newer intrinsics: their tests have nvcc's warnings.
+    tidy '(cuda|gpusim)/.*\.cu$' '/(cutlass|cub|instructions)\.' -x cuda -std=c++17 --cuda-host-only -nocudalib \
         "${cuda[@]}" -DPRECISION_BF16
 else
     echo "skipped: the CUDA back end and the simulator, since there is no CUDA Toolkit here"

@@ -63,7 +63,7 @@ def test_killed_at_random_moments(tmp):
     in_a_save = 0
     for kill in range(kills):
         with started(tmp, *flags, "-x 1000000 --resume -o", out, ranks=2) as job:
-            wait_for(job, says(tmp, "| loss"))
+            wait_for(job, says(tmp, "| loss" if kill % 3 else "saved"))  # so that it gets on
             time.sleep(draw.random() * 0.15)
             if kill % 2:
                 wait_for(job, lambda: any(out.glob("*.partial")))

@@ -293,7 +293,7 @@ static void compare(Warp* w, Instruction* in, uint32_t mask) {
     const uint64_t* y = lanes(w, in, 2);
     Lanes out[2];  // the second is the opposite, or for a packed type the upper half's
     if (t.kind == 'f') {
-        for (int i = 0; i < 32 << t.packed; i++) {
+        for (int i = 0; i < (t.packed ? 64 : 32); i++) {
             const double a = read_float(x[i % 32] >> i / 32 * 16, in, &t);
             const double b = read_float(y[i % 32] >> i / 32 * 16, in, &t);
             out[i / 32][i % 32] = a < b ? less : a > b ? greater : a == b ? equal : unordered;

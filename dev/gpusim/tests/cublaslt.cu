@@ -19,13 +19,14 @@ static cublasLtMatrixLayout_t layout(int rows, int cols, int ld) {
 
 template <typename T>
 static void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t name, T value) {
-    OK(cublasLtMatmulDescSetAttribute(description, name, &value, sizeof(T)));
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers
+    OK(cublasLtMatmulDescSetAttribute(description, name, &value, sizeof value));
 }
 
 template <typename T>
 static void prefer(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t name,
                    T value) {
-    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof(T)));
+    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof value));  // NOLINT: T may be a pointer
 }
 
 static double gelu(double x) {
