@@ -47,7 +47,9 @@ def test_fuzz(tmp, target):
         (tmp / f"corpus/{i}").write_bytes(seed)
     end, runs = time.monotonic() + float(os.environ.get("FUZZ_SECONDS", 3)), 0
     while (left := end - time.monotonic()) > 0:  # anew now and then, because of those leaks
-        limits = f"-runs=30000 -max_total_time={min(int(left) + 1, 120)} -timeout=10 -close_fd_mask=1"
+        limits = (
+            f"-runs=30000 -max_total_time={min(int(left) + 1, 120)} -timeout=10 -close_fd_mask=1"
+        )
         command = folder / "dev/fuzz/parsers", "corpus -max_len=16384", limits
         result = run(*command, cwd=tmp, env=ENV | {"FUZZ_TARGET": target}).succeeds()
         runs += int(result.err.rpartition("Done ")[2].split()[0])

@@ -26,7 +26,7 @@ static void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t
 template <typename T>
 static void prefer(cublasLtMatmulPreference_t p, cublasLtMatmulPreferenceAttributes_t name,
                    T value) {
-    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof value));  // NOLINT: T may be a pointer
+    OK(cublasLtMatmulPreferenceSetAttribute(p, name, &value, sizeof value));
 }
 
 static double gelu(double x) {
