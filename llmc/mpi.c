@@ -143,15 +143,16 @@ static int64_t cores_per_rank(void) {
     read_numbers(cpu_max, 2, "/sys/fs/cgroup/cpu.max");
     const int64_t quota = (int64_t)ceil(cpu_max[0] / cpu_max[1]);
 
+    // OpenMP counts this rank's cores, because OMP_PROC_BIND has bound this thread to just one.
     if (!getenv("OMPI_COMM_WORLD_SIZE")) {  // Slurm may have given each rank cores of its own
-        const bool own = CPU_COUNT(&mine) * job.local_size <= sysconf(_SC_NPROCESSORS_ONLN);
-        return min64(CPU_COUNT(&mine), quota) / (own ? 1 : job.local_size);
+        const bool own = omp_get_num_procs() * job.local_size <= sysconf(_SC_NPROCESSORS_ONLN);
+        return min64(omp_get_num_procs(), quota) / (own ? 1 : job.local_size);
     }
     CPU_OR(&machine, &machine, &mine);
-    if (!user_chose_binding() && sched_setaffinity(0, sizeof machine, &machine) == 0) {
-        mine = machine;
+    if (!user_chose_binding()) {
+        sched_setaffinity(0, sizeof machine, &machine);
     }
-    return min64(CPU_COUNT(&mine), min64(CPU_COUNT(&machine), quota) / job.local_size);
+    return min64(omp_get_num_procs(), min64(CPU_COUNT(&machine), quota) / job.local_size);
 }
 
 #else

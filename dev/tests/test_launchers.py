@@ -217,6 +217,7 @@ def test_ranks_divide_the_cores(tmp):
     cores = threads_of(train(*flags, env=env))
     if sys.platform == "linux" and not Path("/sys/fs/cgroup/cpu.max").exists():
         assert cores == len(os.sched_getaffinity(0))
+    assert threads_of(train(*flags, env=env | {"OMP_PROC_BIND": "true"})) == cores
     program = build("fp32") / "train_gpt_cp"
     mpirun = "mpirun --allow-run-as-root --mca plm_rsh_agent false -np 1"
     assert threads_of(run(mpirun, program, *flags, env=env)) >= cores

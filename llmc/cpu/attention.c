@@ -16,7 +16,6 @@ enum {
     TILES = 8 * PER_WORD,  // query tiles in a block
     BLOCK = TILES * QUERIES,
     MAX_SPAN = 48 * KEYS,  // the most keys in one task of the backward pass
-    STRIP = 12,            // the keys whose scores the backward pass has at a time
     QUERY_WORDS = QUERIES / PER_WORD,
     HEAD_WORDS = MAX_HEAD_SIZE / PER_WORD,
 };
@@ -330,7 +329,7 @@ typedef struct {
     BackwardTile tiles[TILES];
     Word k[KEYS * HEAD_WORDS], v[KEYS * HEAD_WORDS], k_row_pairs[KEYS * HEAD_WORDS];
     float dk[KEYS * MAX_HEAD_SIZE], dv[KEYS * MAX_HEAD_SIZE];
-    float s[STRIP * QUERIES], dp[STRIP * QUERIES];
+    float s[KEYS * QUERIES], dp[KEYS * QUERIES];
     Word p[KEYS * QUERY_WORDS], ds[KEYS * QUERY_WORDS], ds_row_pairs[KEYS * QUERY_WORDS];
 } BackwardWorkspace;
 
@@ -362,30 +361,24 @@ static void pack_backward_tile(BackwardTile* tile, const BackwardArgs* args, con
 }
 
 // Computes P and dS for the visible keys, packed for the sums over queries. Returns dS packed for
-// the sum over keys, which is the same memory if a word is one float. S and dP exist for only a few
-// keys at a time, so that they stay in the L1 cache.
+// the sum over keys, which is the same memory if a word is one float.
 static const Word* softmax_backward(BackwardWorkspace* w, const BackwardTile* tile, int64_t key,
                                     Visible seen, int hs, float scale) {
-    for (int begin = seen.begin; begin < seen.end; begin += STRIP) {
-        const Visible strip = {begin, (int)min64(begin + STRIP, seen.end)};
-        scores(w->s, w->k, &tile->queries, key, strip, hs);
-        keys_by_queries(w->dp, w->v, tile->dout_t, strip, hs);
-        for (int j = 0; j < strip.end - begin; j += PER_WORD) {
-            const int row = begin - seen.begin + j;
+    scores(w->s, w->k, &tile->queries, key, seen, hs);
+    keys_by_queries(w->dp, w->v, tile->dout_t, seen, hs);
+    for (int j = 0; j < seen.end - seen.begin; j += PER_WORD) {
 #pragma GCC unroll 4
-            for (int i = 0; i < QUERIES; i += LANES) {
-                vec ds[PER_WORD];
-                for (int k = 0; k < PER_WORD; k++) {
-                    const int at = (j + k) * QUERIES + i;
-                    vec p =
-                        vec_exp2_for(load(w->s + at) * scale - load(tile->lse + i), PER_WORD > 1);
-                    ds[k] = p * (load(w->dp + at) - load(tile->delta + i));
-                    store_col_pairs(w->p + (row + k) * QUERY_WORDS, i, p);
-                    store_col_pairs(w->ds + (row + k) * QUERY_WORDS, i, ds[k]);
-                }
-                if (PER_WORD > 1) {
-                    store(w->ds_row_pairs + row / PER_WORD * QUERIES + i, make_row_pairs(ds));
-                }
+        for (int i = 0; i < QUERIES; i += LANES) {
+            vec ds[PER_WORD];
+            for (int k = 0; k < PER_WORD; k++) {
+                const int at = (j + k) * QUERIES + i;
+                vec p = vec_exp2_for(load(w->s + at) * scale - load(tile->lse + i), PER_WORD > 1);
+                ds[k] = p * (load(w->dp + at) - load(tile->delta + i));
+                store_col_pairs(w->p + (j + k) * QUERY_WORDS, i, p);
+                store_col_pairs(w->ds + (j + k) * QUERY_WORDS, i, ds[k]);
+            }
+            if (PER_WORD > 1) {
+                store(w->ds_row_pairs + j / PER_WORD * QUERIES + i, make_row_pairs(ds));
             }
         }
     }
@@ -465,8 +458,8 @@ static void backward_task(const BackwardArgs* args, const Task* task) {
 // memory, so they need no atomics, and the order of each sum is the same on any number of threads.
 static void add_gradients(const BackwardArgs* args, const KeyBlock* keys,
                           const AttentionShape* shape) {
-    // Aim for 32 tasks on a diagonal. Spans are longer than blocks, so no two get the same block.
-    int64_t span = round_up(min64(shape->queries, keys->keys) * shape->kv_heads / 32, KEYS);
+    // Aim for 16 tasks on a diagonal. Spans are longer than blocks, so no two get the same block.
+    int64_t span = round_up(min64(shape->queries, keys->keys) * shape->kv_heads / 16, KEYS);
     span = clamp64(span, round_up(BLOCK, KEYS), MAX_SPAN);
     int64_t spans = ceil_div(keys->keys, span);
     int64_t diagonals = ceil_div(max64(shape->queries, keys->keys), BLOCK);

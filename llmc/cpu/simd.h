@@ -293,7 +293,12 @@ INLINE void micro_kernel(const TileGemm* p, int row, int col, const int rows, co
         int j = i % vecs * LANES;
         float* at = c + i / vecs * pitch + j;
         vec value = sum[i / vecs][i % vecs];
-        store(at, beta ? value + load(beta + col + j) * load(at) : value);
+        if (beta == ONES) {
+            value += load(at);
+        } else if (beta) {
+            value += load(beta + col + j) * load(at);
+        }
+        store(at, value);
     }
 }
 
