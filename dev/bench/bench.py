@@ -165,7 +165,8 @@ class Bench:
     def step(self) -> None:
         title = f"A step in {self.step_precision}: seconds, and peak MiB."
         names = ["Ours", "Ours, -r 2", "PyTorch"] + ["torch.compile"] * (not self.args.quick)
-        heading(title, "Model", "Tokens", *names, "Speed-up over the faster PyTorch")
+        ratios = "Speed-up over the faster PyTorch", "Attention's share of our step"
+        heading(title, "Model", "Tokens", *names, *ratios)
         trainer = self.program(self.step_precision, "train_gpt_cp")
 
         def steps_of(tokens: int) -> int:
@@ -175,7 +176,9 @@ class Bench:
             flags = f"-e {model} -t {tokens} -x {steps_of(tokens)} -r {recompute}"
             run = train(trainer, flags, random_text(tokens))
             memory = run.resident_mib if self.on_cpu else run.log[-1]["peak_bytes"] / 2**20
-            return [min(line["seconds"] for line in run.log), memory]
+            seconds = [line["seconds"] for line in run.log]
+            kernels = run.named("attention forward")[0] + run.named("attention backward")[0]
+            return [min(seconds), memory, sum(span["dur"] for span in kernels) / 1e6 / sum(seconds)]
 
         def run_peer(model: str, tokens: int, compiled: bool) -> Figures:
             job = self.step_precision, MODELS[model], tokens, steps_of(tokens), compiled
@@ -189,8 +192,8 @@ class Bench:
             contenders += [partial(run_peer, *case, compiled) for compiled in (False, True)]
             turns = list(take_turns(dict(zip(names, contenders)), self.args.rounds).values())
             results = list(map(medians, turns))
-            cells = [f"{seconds:.3g} s, {memory:.0f}" for seconds, memory in results]
-            row(*case, *cells, speed_up(turns[0], *turns[2:]))
+            cells = [f"{seconds:.3g} s, {memory:.0f}" for seconds, memory, *_ in results]
+            row(*case, *cells, speed_up(turns[0], *turns[2:]), f"{results[0][2]:.0%}")
             self.results.append({"model": case[0], "tokens": case[1], "results": results})
 
     def layouts(self) -> None:
