@@ -6,7 +6,7 @@
 # make install PREFIX=dir, make dist
 # make lint, make format, make bench, make pictures, make python, make clean
 #
-# Plain `make` installs nothing. docs/building.md lists the variables.
+# Plain `make` installs nothing. docs/reference.md lists the variables.
 
 first_of = $(firstword $(wildcard $(1)))
 
@@ -180,8 +180,8 @@ format:
 	@scripts/setup.sh lint dev/lint.sh --fix
 
 flags: programs
-	@{ sed '/^```/q' docs/flags.md; $(BUILD)/train_gpt_cp --help; echo '```'; } >$(BUILD)/flags.md
-	@mv $(BUILD)/flags.md docs/flags.md
+	@{ sed '/^```text/q' docs/reference.md; $(BUILD)/train_gpt_cp --help; echo '```'; } >$(BUILD)/reference.md
+	@mv $(BUILD)/reference.md docs/reference.md
 
 # The Python tools keep their places, as they import each other.
 PREFIX ?= /usr/local

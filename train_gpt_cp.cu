@@ -478,7 +478,7 @@ static void gpt_backward(GPT* gpt, floatX* dx, bool last_micro_batch) {
         reduce_grads(gpt, w->qkv.weight, last_micro_batch);
     }
 
-    // The embeddings.
+    // The gradient of the first block's input goes to the embedding tables.
     const Tensor* table = weights->tokens;
     embedding_backward(table->grad, dbranch, acts->inputs, table->owned, gpt->N, gpt->C);
     if (gpt->config->has.learned_positions) {
@@ -500,8 +500,7 @@ static Inits choose_inits(const ModelConfig* c) {
     // As in GPT-2: the residual stream sums 2 x layers branches, so each branch is scaled down.
     const Init residual = {0, 0.02F / sqrtf(2 * (float)c->layers)};
     const Inits normal = {{0, 0.02F}, {0, 0.02F}, residual, {1, 0}, {0, 0}};
-    // Such small weights make attention almost uniform, which hides a lost key from a gradient
-    // check.
+    // With such small weights attention is almost uniform, so a gradient check misses a lost key.
     const Init qk = {0, 1 / sqrtf((float)c->channels)};
     const Inits sharp = {{0, 0.02F}, qk, {0, 0.02F}, {1, 0.1F}, {0, 0.02F}};
     return c->init == INIT_SHARP ? sharp : normal;
@@ -646,8 +645,7 @@ static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     gpt->N = gpt->cp.layout.tokens / p->ulysses;
     gpt->norm.tokens = gpt->N / sp;
     gpt->loss_chunk = min64(gpt->N, p->loss_chunk);
-    // The MLP's chunks have at least 4096 tokens, for efficient matmuls, unless the loss's are
-    // tiny.
+    // Short chunks make slow matmuls, so the MLP takes up to 4 of the loss's, to reach 4096 tokens.
     const int64_t mlp_chunk = max64(gpt->loss_chunk, min64(4 * gpt->loss_chunk, 4096));
     gpt->mlp_chunk = gpt->saved.mlp_up ? gpt->N : min64(gpt->N, mlp_chunk);
 
@@ -835,7 +833,7 @@ static void gpt_allocate(GPT* gpt, const Config* config) {
 static void set_up(Run* run, GPT* gpt) {
     run_start_devices(run);
     gpt_create(gpt, &run->config, &run->mesh);
-    run_print_summary(run, &gpt->size);
+    report_summary(run, &gpt->size);
     gpt_allocate(gpt, &run->config);
     run_load_weights(run, &gpt->params);
     run_open_outputs(run, &gpt->size);
@@ -972,7 +970,7 @@ static void train_step(Run* run, GPT* gpt) {
     result.cp_work = gpt->cp_work;
     result.cp_bytes = run->mesh.ring.bytes_sent + run->mesh.ulysses.bytes_sent;
     result.allocated_bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
-    run_report_step(run, &result);
+    report_step(run, &result);
 }
 
 static void add_token_results(Validation* result, const GPT* gpt) {
@@ -1012,7 +1010,7 @@ static void validate(Run* run, GPT* gpt) {
         add_token_results(&result, gpt);
     }
     result.loss = read_totals(gpt).loss / (double)result.targets;
-    run_report_validation(run, &result);
+    report_validation(run, &result);
 }
 
 // There is no KV cache: each new token takes a forward pass over the whole sample so far.
@@ -1039,7 +1037,7 @@ static void sample(Run* run, GPT* gpt) {
         }
         sampler_choose(sampler, logits, head.weight->owned);
     }
-    run_report_sample(run);
+    report_sample(run);
     gpt_set_batch_shape(gpt, data->batch, data->seq_len);
 }
 

@@ -1,4 +1,4 @@
-"""Writing token shards, and packing documents into sequences. docs/formats.md has the formats."""
+"""Writing token shards, and packing documents into sequences. docs/reference.md has the formats."""
 
 import bisect
 import itertools

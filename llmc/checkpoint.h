@@ -1,7 +1,7 @@
 // Checkpoints, weights and gradients, and the run's folder that holds the checkpoints.
 //
 // The files are safetensors files of whole fp32 tensors, so any layout, back end and precision can
-// read what any other wrote. docs/formats.md describes the format.
+// read what any other wrote. docs/reference.md describes the format.
 #pragma once
 
 #include "params.h"

@@ -272,23 +272,29 @@ void standard_streams_open(void) {
     }
 }
 
-void file_check_replaceable(const char* path, const char* kind, const char* mark) {
-    enum { HEADER_BYTES = 16 << 20 };
+void file_check_unused(const char* path, const char* kind) {
     struct stat info;
-    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode)) {
-        return;
-    }
-    for (int i = 0; i < used_count; i++) {
+    const bool is_file = stat(path, &info) == 0 && S_ISREG(info.st_mode);
+    for (int i = 0; is_file && i < used_count; i++) {
         if (used_files[i].device == info.st_dev && used_files[i].inode == info.st_ino) {
             fail("this run already reads or writes %s, so it cannot also be the %s; choose another "
                  "name",
                  path, kind);
         }
     }
+}
+
+void file_check_replaceable(const char* path, const char* kind, const char* mark) {
+    enum { HEADER_BYTES = 16 << 20 };
+    file_check_unused(path, kind);
+    struct stat info;
+    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size == 0) {
+        return;
+    }
     FILE* file = fopen(path, "rb");
     char* start = host_alloc(HEADER_BYTES);
     const size_t bytes = file ? fread(start, 1, HEADER_BYTES, file) : 0;
-    if (info.st_size > 0 && !memmem(start, bytes, mark, strlen(mark))) {
+    if (!memmem(start, bytes, mark, strlen(mark))) {
         fail("%s is there already, and is not a %s; remove it, or choose another name", path, kind);
     }
     if (file) {

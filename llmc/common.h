@@ -209,12 +209,15 @@ const char* metadata_get(const json_t* metadata, const char* key);  // NULL if t
 // Opens a regular file that is not empty, for reading.
 MUST_USE Error file_open(FILE** file, int64_t* bytes, const char* path);
 
-// The one rule for outputs: a run replaces only an empty file or an earlier output of the same
-// `kind`, which it knows by a `mark` in its contents. It never replaces a file that it is using,
-// however the path is spelled. file_open and file_add_to_used record those.
+// A run never writes over a file that it is using, however the path is spelled. file_open and
+// file_create record those files. `kind` names the output in the error message, as in "trace".
+void file_add_to_used(int descriptor);
+void file_check_unused(const char* path, const char* kind);
+
+// An output also replaces only an empty file, or an earlier output of its own kind. Such a file is
+// recognized by `mark`, a string that every file of that kind has near its start.
 void file_check_replaceable(const char* path, const char* kind, const char* mark);
 FILE* file_create(const char* path, const char* kind, const char* mark);  // checks, and opens it
-void file_add_to_used(int descriptor);
 
 // Call it before any file is opened. A closed stream would give its descriptor to the next file,
 // and messages would then be written into that file.

@@ -1,6 +1,6 @@
-// Reads token files, and cuts them into batches. docs/formats.md describes the formats: llm.c's two
-// kinds of shard and our masked shards have a header, nanoGPT's are named *.bin, and any other file
-// is text whose tokens are its bytes.
+// Reads token files, and cuts them into batches. docs/reference.md describes the formats: llm.c's
+// two kinds of shard and our masked shards have a header, nanoGPT's are named *.bin, and any other
+// file is text whose tokens are its bytes.
 #include "data.h"
 
 #include <errno.h>

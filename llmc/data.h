@@ -43,7 +43,7 @@ void tokens_read(int32_t* tokens, const TokenStream* stream, int64_t first, int6
 // Which tokenizer the tokens are from. Turning text into tokens is the job of data/prepare.py.
 
 typedef struct {
-    // The tokenizer_* keys of docs/formats.md, and the hf_* keys of an imported model, which only
+    // The tokenizer_* keys of docs/reference.md, and the hf_* keys of an imported model, which only
     // an export reads. Checkpoints keep both. It is NULL if no file has them.
     json_t* keys;
     const char* source;  // the first file that named this tokenizer

@@ -146,7 +146,7 @@ static const Flag FLAGS[] = {
     {"cp-comm", 0, CHOICE, AT(parallel.cp_comm), PLANNED, "allgather|p2p", 0, 0, "allgather",
         "how the megatron scheme sends keys and values"},
     {"ulysses", 0, INTEGER, AT(parallel.ulysses), PLANNED, "N", 1, 1 << 16, "1",
-        "use Ulysses for this factor of --cp, with ring or megatron"},
+        "use Ulysses for this factor of --cp, inside any other scheme"},
     {"tp", 0, INTEGER, AT(parallel.tp), PLANNED, "N", 1, 1024, "1",
         "tensor parallelism: ranks that share each matrix"},
     {"sp", 0, SWITCH, AT(parallel.sp), PLANNED, "", 0, 1, "0",
@@ -750,8 +750,7 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
 }
 
 // The matmul that gives the hidden states' gradient has only (tokens, channels) outputs, and needs
-// about 8K tokens to fill an H100. The logits take at most 2 GiB on a GPU, and 64M elements on a
-// CPU.
+// about 8K tokens to fill an H100. The logits are at most 2 GiB on a GPU, or 64M values on a CPU.
 int64_t default_loss_chunk(const ModelConfig* m, bool on_gpu) {
     const int64_t logits = on_gpu ? (2LL << 30) / (int64_t)sizeof(floatX) : 64 << 20;
     return clamp64(logits / m->vocab / 128 * 128, 128, on_gpu ? 8192 : 4096);

@@ -425,8 +425,10 @@ static void try_layout(Planner* p, ParallelConfig layout) {
 static void try_memory_options(Planner* p, ParallelConfig layout, int scheme, LayoutKind kind) {
     layout.cp_scheme = scheme;
     layout.cp_layout = kind;
+    // With only one replica, ZeRO-1 changes nothing. It is then listed only if it was asked for.
+    const bool with_zero = layout.tp < p->ranks || p->asked->parallel.zero;
     for (layout.sp = 0; layout.sp <= (layout.tp > 1); layout.sp++) {
-        for (layout.zero = 0; layout.zero <= (layout.tp < p->ranks); layout.zero++) {
+        for (layout.zero = 0; layout.zero <= with_zero; layout.zero++) {
             for (layout.recompute = 0; layout.recompute <= 2; layout.recompute++) {
                 try_layout(p, layout);
             }

@@ -1,6 +1,7 @@
 // What surrounds the training loop.
 //
-//   run.c       the inputs, the reports and the log, and when to validate, save and stop
+//   run.c       the inputs and outputs, and when to validate, save and stop
+//   report.c    what a run prints and logs
 //   sampler.c   choosing and printing generated tokens
 //   plan.c      --plan, which compares the parallel layouts of a run without starting it
 //
@@ -95,7 +96,8 @@ typedef struct {
     Sampler sampler;
 
     Log log, samples;
-    int64_t step;  // the number of steps done
+    bool has_results;  // this job has reported a step, a validation or a sample
+    int64_t step;      // the number of steps done
     int64_t first_step, saved_step;
     double saved_at;
 } Run;
@@ -104,7 +106,6 @@ typedef struct {
 void run_catch_signals(void);
 void run_open_inputs(Run* run);  // and completes the settings, which is all that --plan needs
 void run_start_devices(Run* run);
-void run_print_summary(const Run* run, const ModelSize* size);
 void run_load_weights(Run* run, Params* params);
 void run_open_outputs(Run* run, const ModelSize* size);
 
@@ -126,9 +127,20 @@ void run_save_if_due(Run* run, const Params* params);
 void run_dump_gradients(const Run* run, const Params* params, double loss);
 uint64_t run_batch_checksum(const Run* run);
 
+// ---------------------------------------------------------------------------------------------
+// Reports (report.c)
+
+void report_summary(const Run* run, const ModelSize* size);
+void report_open_files(Run* run);
+
+// Whether the folder's log has a training step, as it does when a run's checkpoints were moved.
+bool report_has_steps(const char* dir);
+
 // The progress of a long step is the part of its attention FLOPs that the back end has finished.
 void progress_begin(const char* what, int64_t step, int64_t micro_batches);
 void progress_add_micro_batch(double attention_flops);
+void progress_add_done(double attention_flops);  // the back end calls it, from any thread
+ShortText progress_activity(void);               // such as "step 3"
 
 typedef struct {
     double loss, grad_norm, lr, seconds;
@@ -154,6 +166,6 @@ static inline int position_bucket(int64_t position) {
 }
 
 // These print a result, and add it to the log.
-void run_report_step(Run* run, const StepResult* result);
-void run_report_validation(Run* run, const Validation* v);
-void run_report_sample(Run* run);
+void report_step(Run* run, const StepResult* result);
+void report_validation(Run* run, const Validation* v);
+void report_sample(Run* run);

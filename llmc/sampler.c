@@ -127,8 +127,7 @@ void sampler_choose(Sampler* s, const floatX* logits, Range owned) {
     }
 }
 
-// Returns the text of the tokens [first, end), or their ids if it is not known. The caller frees
-// it.
+// Returns a new string: the text of the tokens [first, end), or their ids if it is not known.
 static char* decode(size_t* bytes, const Sampler* s, int64_t first, int64_t end) {
     char* text;
     FILE* out = open_memstream(&text, bytes);

@@ -23,8 +23,8 @@ stop() {
     interrupted=1
 }
 
-# With -m, a job has a process group of its own, which Ctrl-C does not reach. Descriptor 3 keeps the
-# second relay open until the first is done.
+# With -m, a job has a process group of its own, which Ctrl-C does not reach. The relay of stderr
+# holds the pipe to the relay of stdout open, as descriptor 3. So waiting for the job waits for both.
 set -m
 mpirun --oversubscribe --bind-to none -np "$ranks" "$@" 2> >(relay 3>&1 >&2) | relay &
 mpirun=$(jobs -p) job=$!

@@ -22,7 +22,7 @@ from runs import LAYOUTS, ROOT, measure, random_text, train
 
 K = 1024
 MODELS = {"tiny": (2, 128, 2, 256), "d12": (12, 768, 12, 50257)}
-STEPS = [("tiny", 4 * K), ("tiny", 16 * K), ("tiny", 128 * K), ("d12", K), ("d12", 8 * K)]
+STEPS = [("tiny", 4 * K), ("tiny", 16 * K), ("tiny", 128 * K), ("d12", K)]
 NOISY = 1.15  # a ratio whose largest value is over this times its smallest decides nothing
 AVX2_LIMITS = ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"]
 

@@ -6,52 +6,52 @@
 enum { D = 64 };  // the head size
 
 typedef struct {
-    int64_t s;  // the sequence length
+    int64_t T;  // the sequence length
     bool naive;
-    floatX* qkv;     // (s, 3 D). In naive attention, it is the matrices Q / sqrt(D), K and V^T
-    floatX* out;     // (s, D)
-    floatX* scores;  // (s, s), only in naive attention. This is the wall
+    floatX* qkv;     // (T, 3 D). In naive attention, it is the matrices Q / sqrt(D), K and V^T
+    floatX* out;     // (T, D)
+    floatX* scores;  // (T, T), only in naive attention. This is the wall
     float *stats, *lse;
-    int32_t *zeros, *lengths;  // (s)
+    int32_t *zeros, *lengths;  // (T)
 } Head;
 
 static void allocate(Head* h, Arena* arena) {
-    h->qkv = ALLOC(arena, floatX, 3 * h->s * D);
-    h->out = ALLOC(arena, floatX, h->s * D);
-    h->scores = ALLOC(arena, floatX, h->naive ? h->s * h->s : 0);
-    h->stats = ALLOC(arena, float, h->s * 2);
-    h->lse = ALLOC(arena, float, h->s);
-    h->zeros = ALLOC(arena, int32_t, h->s);
-    h->lengths = ALLOC(arena, int32_t, h->s);
+    h->qkv = ALLOC(arena, floatX, 3 * h->T * D);
+    h->out = ALLOC(arena, floatX, h->T * D);
+    h->scores = ALLOC(arena, floatX, h->naive ? h->T * h->T : 0);
+    h->stats = ALLOC(arena, float, h->T * 2);
+    h->lse = ALLOC(arena, float, h->T);
+    h->zeros = ALLOC(arena, int32_t, h->T);
+    h->lengths = ALLOC(arena, int32_t, h->T);
 }
 
 // softmax(Q K^T) V, on whole matrices. The back end has no softmax operation, but the gradient of
-// cross entropy is the softmax when the target (here s) is not one of the columns.
+// cross entropy is the softmax when the target (here T) is not one of the columns.
 static void naive_attention(const Head* h) {
-    const Range columns = {0, h->s};
-    const floatX* k = h->qkv + h->s * D;
-    const floatX* v = k + h->s * D;
-    matmul_forward(h->scores, NULL, h->qkv, k, NULL, h->s, h->s, D);
-    logit_stats(h->stats, h->scores, h->lengths, columns, h->s, h->s);
-    cross_entropy_backward(h->scores, h->stats, 1, h->lengths, columns, 1, h->s, h->s);
-    matmul_forward(h->out, NULL, h->scores, v, NULL, h->s, D, h->s);
+    const Range columns = {0, h->T};
+    const floatX* k = h->qkv + h->T * D;
+    const floatX* v = k + h->T * D;
+    matmul_forward(h->scores, NULL, h->qkv, k, NULL, h->T, h->T, D);
+    logit_stats(h->stats, h->scores, h->lengths, columns, h->T, h->T);
+    cross_entropy_backward(h->scores, h->stats, 1, h->lengths, columns, 1, h->T, h->T);
+    matmul_forward(h->out, NULL, h->scores, v, NULL, h->T, D, h->T);
 }
 
-// FlashAttention computes the same result one tile at a time. Every query sees the keys [0, s).
+// FlashAttention computes the same result one tile at a time. Every query sees the keys [0, T).
 static void flash_attention(const Head* h) {
-    const AttentionShape shape = {h->s, 1, 1, D, 1, 0};
-    const KeyBlock block = {h->qkv + D, 3 * D, h->s, {h->zeros, h->lengths}, true, true};
+    const AttentionShape shape = {h->T, 1, 1, D, 1, 0};
+    const KeyBlock block = {h->qkv + D, 3 * D, h->T, {h->zeros, h->lengths}, true, true};
     attention_forward(h->out, NULL, h->lse, h->qkv, &block, &shape);
 }
 
 static void fill_inputs(const Head* h) {
-    const int64_t count = h->s * D;
+    const int64_t count = h->T * D;
     floatX* qkv = HOST_ALLOC(floatX, 3 * count);
     for (int64_t i = 0; i < count; i++) {
         for (int part = 0; part < 3; part++) {  // Q, K and V
             const float value = (float)(hash64(1 + part, i) >> 40) * 0x1p-22F - 2;
             if (h->naive) {
-                const int64_t at = part == 2 ? i % D * h->s + i / D : i;
+                const int64_t at = part == 2 ? i % D * h->T + i / D : i;
                 qkv[part * count + at] = float_to_x(part == 0 ? value / sqrtf(D) : value);
             } else {
                 qkv[(i / D * 3 + part) * D + i % D] = float_to_x(value);
@@ -61,12 +61,12 @@ static void fill_inputs(const Head* h) {
     device_upload(h->qkv, qkv, 3 * count * (int64_t)sizeof(floatX));
     free(qkv);
 
-    int32_t* lengths = host_alloc(4 * h->s);
-    for (int64_t i = 0; i < h->s; i++) {
-        lengths[i] = (int32_t)h->s;
+    int32_t* lengths = host_alloc(4 * h->T);
+    for (int64_t i = 0; i < h->T; i++) {
+        lengths[i] = (int32_t)h->T;
     }
-    device_upload(h->lengths, lengths, 4 * h->s);
-    device_fill(h->zeros, 0, 4 * h->s);
+    device_upload(h->lengths, lengths, 4 * h->T);
+    device_fill(h->zeros, 0, 4 * h->T);
     free(lengths);
 }
 
@@ -97,7 +97,7 @@ int main(int argc, char** argv) {
     say("%s", device_start());
     matmul_start();
     attention_start(&(AttentionOptions){0});
-    for (Head h = {512, strcmp(argv[1], "naive") == 0};; h.s *= 2) {
+    for (Head h = {512, strcmp(argv[1], "naive") == 0};; h.T *= 2) {
         Arena arena = {NULL, 0};  // the first call only counts the bytes
         allocate(&h, &arena);
         if (arena.used > device_bytes_available() / 4) {
@@ -108,7 +108,7 @@ int main(int argc, char** argv) {
         fill_inputs(&h);
         double checksum;
         const double seconds = measure(&h, &checksum);
-        say("%ld %ld %g %g", h.s, arena.used, seconds, checksum);
+        say("%ld %ld %g %g", h.T, arena.used, seconds, checksum);
         device_free(arena.base);
         if (4 * seconds > max_seconds) {
             break;

@@ -25,10 +25,10 @@ def main(program: str, picture: str, *patience: str) -> None:
         lengths = [row[0] for row in rows]
         memory.loglog(lengths, [row[1] / 2**20 for row in rows], "o-", label=name)
         time.loglog(lengths, [row[2] for row in rows], "o-", label=name)
-    memory.set(title="Memory: s² against s", ylabel="MiB")
-    time.set(title="Time: s² for both", ylabel="seconds")
+    memory.set(title="Memory: T² against T", ylabel="MiB")
+    time.set(title="Time: T² for both", ylabel="seconds")
     for axes in (memory, time):
-        label_powers_of_two(axes, "tokens, s")
+        label_powers_of_two(axes, "tokens, T")
     memory.legend()
     save(canvas, Path(picture))
 

@@ -2,18 +2,21 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from figures import RANK_COLOURS, figure, label_powers_of_two, save
 from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from runs import LAYOUTS, ROOT, random_text, train
 
 BUILD = sys.argv[1]
 TRAINER = f"{BUILD}/train_gpt_cp"
 KINDS = ["contiguous", "zigzag", "striped"]
 RANKS = len(RANK_COLOURS)
+RANK_NAMES = {f"rank {rank}": colour for rank, colour in enumerate(RANK_COLOURS)}
+DONE = "#bbbbbb"
 
 
 def pairs(kind: str, ranks: int, tokens: int) -> Any:
@@ -39,10 +42,6 @@ def legend(canvas: Any, colours: dict[str, str]) -> None:
     canvas.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
 
 
-def rank_legend(canvas: Any) -> None:
-    legend(canvas, {f"rank {rank}": colour for rank, colour in enumerate(RANK_COLOURS)})
-
-
 def tiles() -> Any:
     canvas, (naive, flash) = figure(2, height=4.4)
     query, key, *_ = pairs("contiguous", 1, 48)
@@ -60,6 +59,35 @@ def tiles() -> Any:
     return canvas
 
 
+def ring() -> Any:
+    canvas, axes = figure(RANKS, 2, height=4.7)
+    centres = np.array([(-1, 1), (1, 1), (1, -1), (-1, -1)])  # of the ranks, clockwise
+    ranks = np.arange(RANKS)
+    blocks = np.full((RANKS, RANKS), -1)
+    for step, (panel, scores) in enumerate(zip(axes, axes[RANKS:])):
+        owners = (ranks - step) % RANKS
+        for rank, (x, y) in enumerate(centres):
+            for name, owner, bottom in (("Q", rank, y), ("KV", owners[rank], y - 0.5)):
+                panel.add_patch(Rectangle((x - 0.5, bottom), 1, 0.47, color=RANK_COLOURS[owner]))
+                label = f"{name}{owner}"
+                panel.text(x, bottom + 0.22, label, ha="center", va="center", color="white")
+            way = (centres[(rank + 1) % RANKS] - (x, y)) / 2
+            if step + 1 < RANKS:
+                tail = (x + 0.6 * way[0], y + (0.6 * way[1] or -0.27))
+                panel.arrow(*tail, *(0.8 * way), width=0.03, color="k", length_includes_head=True)
+        action = "attend, and send KV on" if step + 1 < RANKS else "attend"
+        panel.set(title=f"Step {step}: {action}", xlim=(-1.7, 1.7), ylim=(-1.7, 1.7), aspect=1)
+        panel.title.set_fontsize(9)
+        panel.axis("off")
+        blocks[blocks >= 0] = RANKS
+        blocks[ranks, owners] = ranks
+        grid(scores, blocks, [*RANK_COLOURS, DONE], (1, 1), aspect="equal")
+        scores.set_xticks(ranks + 0.5, [f"KV{rank}" for rank in ranks])
+        scores.set_yticks(ranks + 0.5, [f"Q{rank}" for rank in ranks])
+    legend(canvas, RANK_NAMES | {"scores of an earlier step": DONE})
+    return canvas
+
+
 def layouts() -> Any:
     canvas, axes = figure(3, 2, height=6.2)
     for kind, whole, by_step in zip(KINDS, axes, axes[3:]):
@@ -70,7 +98,7 @@ def layouts() -> Any:
         grid(by_step, steps, RANK_COLOURS, (8, 8), xlabel="the same pairs, by ring step")
         by_step.set_xticks(range(4, 32, 8), range(RANKS))
         by_step.set_yticks(range(4, 32, 8), [f"rank {rank}" for rank in range(RANKS)])
-    rank_legend(canvas)
+    legend(canvas, RANK_NAMES)
     return canvas
 
 
@@ -79,11 +107,13 @@ def traces() -> Any:
     colours = {"other layers": "#bbbbbb", "attention": "#4477aa", "wait": "#cc3311"}
     colours["transfer"] = "#228833"
     for kind, timeline in zip(KINDS, axes):
-        flags = f"--layers 1 -t 16K -x 2 --cp 2 --cp-layout {kind}"
+        flags = f"--layers 1 -t 16K -x 20 --cp 2 --cp-layout {kind}"
         run = train(TRAINER, flags, random_text(16384), 2)
-        start = run.named("data")[0][-1]["ts"]
+        # Other work on the machine makes a rank wait too, so this draws the fastest step.
+        starts = [span["ts"] for span in run.named("data")[0]]
+        start, end = min(pairwise(starts), key=lambda step: step[1] - step[0])
         for rank, spans in enumerate(run.spans):
-            for span in (span for span in spans if span["ts"] >= start):
+            for span in (span for span in spans if start <= span["ts"] < end):
                 name = "transfer" if "bytes" in span["args"] else span["name"].split()[0]
                 bar = (span["ts"] - start) / 1e3, span["dur"] / 1e3
                 lane = (rank + 0.3, 0.15) if name == "transfer" else (rank - 0.35, 0.6)
@@ -105,7 +135,7 @@ def ulysses() -> Any:
     }
     for panel, (title, holder) in zip(axes, stages.items()):
         grid(panel, holder, RANK_COLOURS, (1, 1), title=title, xlabel="heads", ylabel="tokens")
-    rank_legend(canvas)
+    legend(canvas, RANK_NAMES)
     return canvas
 
 
@@ -147,7 +177,7 @@ def balanced() -> Any:
     keys.set_title("Each rank's own keys (thick) and fetched keys (thin), in their owner's colour")
     keys.set_yticks(range(RANKS), [f"rank {r}" for r in range(RANKS)])
     keys.set(xlabel="position in a sequence of six documents", ylim=(RANKS - 0.5, -0.5))
-    rank_legend(canvas)
+    legend(canvas, RANK_NAMES)
     return canvas
 
 
@@ -155,17 +185,17 @@ def scaling() -> Any:
     canvas, (sent, held) = figure(2)
     degrees = [2, 4, 8]
     for name, style in (("ring, zigzag", "o-"), ("Ulysses", "s-"), ("Megatron, all-gather", "x--")):
-        flags = f"--layers 2 --heads 8 -t 8K -x 1 {LAYOUTS[name]} --cp"
-        steps = [train(TRAINER, f"{flags} {p}", random_text(8192), p).log[0] for p in degrees]
+        flags = f"--layers 1 --heads 8 -t 16K -x 1 {LAYOUTS[name]} --cp"
+        steps = [train(TRAINER, f"{flags} {p}", random_text(16384), p).log[0] for p in degrees]
         for axes, key in ((sent, "cp_bytes"), (held, "peak_bytes")):
             axes.plot(degrees, [step[key] / 2**20 for step in steps], style, label=name)
-    for axes, title in ((sent, "Sent by a rank in a step"), (held, "Held by a rank")):
+    for axes, title in ((sent, "Sent by a rank in a step"), (held, "Allocated by a rank")):
         axes.set(title=title, ylabel="MiB", ylim=0)
-        label_powers_of_two(axes, "ranks that share 8K tokens")
+        label_powers_of_two(axes, "ranks that share 16K tokens")
     held.legend()
     return canvas
 
 
 if __name__ == "__main__":
-    for picture in (tiles, layouts, traces, ulysses, megatron, balanced, scaling):
+    for picture in (tiles, ring, layouts, traces, ulysses, megatron, balanced, scaling):
         save(picture(), ROOT / f"docs/pictures/{picture.__name__}.png")

@@ -98,6 +98,12 @@ def test_the_default_loss_chunk():
         assert plans(*flags) == plans(*flags, "--loss-chunk", chunk)
 
 
+def test_zero_with_one_replica():
+    flags = "--plan 2 --tp 2 -r 0"
+    assert all("-z 0" in layout for layout in plans(flags))
+    assert list(plans(flags, "-z 1")) == [layout.replace("-z 0", "-z 1") for layout in plans(flags)]
+
+
 def test_machines():
     assert "-r 0" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu h100")))
     assert "-r 2" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu rtx4090")))

@@ -81,7 +81,7 @@ int64_t cp_load_batch(ContextParallel* cp, Mask mask) {
 // Each DP rank has a row, with the tiles that are computed between one wait and the next.
 void cp_count_work(CpWork* work, const ContextParallel* cp, const Group* dp) {
     const int waits = cp->scheme->in_lockstep ? cp->block_count : 1;
-    double* slowest = HOST_ALLOC(double, dp->size* waits);
+    double* slowest = HOST_ALLOC(double, (dp->size * waits));
     double* row = slowest + (int64_t)dp->rank * waits;
     for (int step = 0; step < cp->block_count; step++) {
         const double tiles = (double)(cp->blocks[step].ranges.tiles * cp->shape.heads);

@@ -74,7 +74,7 @@ void ulysses_allocate(ContextParallel* cp, Arenas* memory) {
     cp->exchanged.dqkv = ALLOC(&memory->backward, floatX, all * qkv_width(&cp->shape));
     cp->exchanged.delta = ALLOC(&memory->backward, float, all * cp->shape.heads);
     cp->exchanged.dkv =
-        ALLOC(&memory->backward, float, shares_kv_heads(cp) ? n* kv_width(&cp->projected) : 0);
+        ALLOC(&memory->backward, float, shares_kv_heads(cp) ? (n * kv_width(&cp->projected)) : 0);
 }
 
 // The bytes exchanged with each rank r. by_token[r] is this rank's tokens with rank r's heads, and

@@ -69,8 +69,8 @@ static dnnl_memory_desc_t matrix(int64_t rows, int64_t cols, bool transposed, bo
     return desc;
 }
 
-// In bf16 with AVX-512 but no AMX, oneDNN was slower than the built-in matmul where we measured it.
-// Without bf16 instructions it even emulates them, at half the speed.
+// In bf16 with AVX-512 but no AMX, oneDNN is slower than the built-in matmul on Zen 5, and about as
+// fast on Zen 4. Without bf16 instructions it emulates them, at half the speed.
 static bool is_slower_than_ours(void) {
 #ifdef __x86_64__
     const dnnl_cpu_isa_t isa = dnnl_get_effective_cpu_isa();
@@ -137,10 +137,9 @@ static const char* onednn_start(void) {
     CHECK(dnnl_stream_create(&stream, engine, dnnl_stream_default_flags));
     bool is_fast = find_kernel(&(Gemm){64, 64, 64, .b_transposed = true})->primitive;
     const dnnl_version_t* v = dnnl_version();
-    return text_format(is_fast ? "oneDNN %d.%d"
-                               : "built-in matmul (oneDNN %d.%d has no faster " PRECISION_NAME
-                                 " kernel for this processor)",
-                       v->major, v->minor);
+    return text_format(
+        is_fast ? "oneDNN %d.%d" : "built-in matmul (preferred to oneDNN %d.%d on this processor)",
+        v->major, v->minor);
 }
 
 // Returns false, and does nothing, if oneDNN has no fast kernel.

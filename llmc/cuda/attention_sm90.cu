@@ -356,8 +356,8 @@ struct Backward {
     };
     struct Step {
         Tile<QUERIES, D> q, dout;
-        float lse[QUERIES],
-            delta[QUERIES];       // lse is in base 2, and delta is multiplied by the scale
+        float lse[QUERIES];       // in base 2
+        float delta[QUERIES];     // multiplied by the scale
         uchar2 visible[QUERIES];  // the first visible key within the tile, and their number
         bool needs_mask;
     };
@@ -385,8 +385,7 @@ struct Backward {
 };
 
 // A whole warp loads a tile of queries, as one step for each head. The statistics of a head's
-// queries are not contiguous in global memory, so the lanes load them, while the stage is still in
-// use.
+// queries are not contiguous in global memory, so the lanes load them while the stage is in use.
 template <int D>
 DEVICE void load_steps(Backward<D>& smem, uint32_t& n, const Arguments& args, Span heads,
                        int first_query, int first_key) {

@@ -293,8 +293,8 @@ struct MBarrier {
             :
             : "r"(shared_address(this)), "r"(bytes));
     }
-    // Waits until phase number `phase` is complete. Only its parity counts, and phase -1 is
-    // complete.
+    // Waits until phase number `phase` is complete. Only the number's parity counts, so a wait for
+    // phase -1 returns at once.
     DEVICE void wait(uint32_t phase) {
         ASM("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
             "@!p bra AGAIN;}"
