@@ -147,6 +147,8 @@ lessons pictures:
 	@scripts/setup.sh python scripts/venv.sh matplotlib
 	@scripts/setup.sh python $(MAKE) -s -j4 run-$@
 
+pictures: export PRECISION := bf16
+
 needle: python
 	@scripts/setup.sh python $(MAKE) -s -j4 run-$@
 

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -109,9 +109,11 @@ def traces() -> Any:
     for kind, timeline in zip(KINDS, axes):
         flags = f"--layers 1 -t 16K -x 20 --cp 2 --cp-layout {kind}"
         run = train(TRAINER, flags, random_text(16384), 2)
-        # Other work on the machine makes a rank wait too, so this draws the fastest step.
-        starts = [span["ts"] for span in run.named("data")[0]]
-        start, end = min(pairwise(starts), key=lambda step: step[1] - step[0])
+        # Other programs slow a rank down, so this draws the step with the least time in attention.
+        steps = list(pairwise(span["ts"] for span in run.named("data")[0]))
+        kernels = [span for span in chain(*run.spans) if span["name"].startswith("attention")]
+        busy = [sum(span["dur"] for span in kernels if a <= span["ts"] < b) for a, b in steps]
+        start, end = steps[np.argmin(busy)]
         for rank, spans in enumerate(run.spans):
             for span in (span for span in spans if start <= span["ts"] < end):
                 name = "transfer" if "bytes" in span["args"] else span["name"].split()[0]
@@ -184,7 +186,7 @@ def balanced() -> Any:
 def scaling() -> Any:
     canvas, (sent, held) = figure(2)
     degrees = [2, 4, 8]
-    for name, style in (("ring, zigzag", "o-"), ("Ulysses", "s-"), ("Megatron, all-gather", "x--")):
+    for name, style in (("ring, zigzag", "o-"), ("Ulysses", "+:"), ("Megatron, all-gather", "x--")):
         flags = f"--layers 1 --heads 8 -t 16K -x 1 {LAYOUTS[name]} --cp"
         steps = [train(TRAINER, f"{flags} {p}", random_text(16384), p).log[0] for p in degrees]
         for axes, key in ((sent, "cp_bytes"), (held, "peak_bytes")):
