@@ -11,7 +11,7 @@ from harness import ROOT, SMALL, build, checkpoint, launch, run, sample_text, tr
 PRECISIONS = ("fp32", "bf16")
 KERNEL_TESTS = "@dev/tests/attention @dev/tests/operations @test_gpt_cp"
 AVX512 = "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma"
-MODEL = "-march=native -Wno-psabi -isystem dev/tests/avx512_model -D__AVX512F__"
+MODEL = "-march=native -Wno-psabi -isystem dev/tests/avx512_model -D__AVX512F__ -D__AVX512DQ__"
 
 # name: the processor flag that it needs, the compiler flags, and how the back end describes itself
 X86_PATHS = {

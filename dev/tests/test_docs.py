@@ -109,7 +109,7 @@ def test_links_and_names(page):
         r"((?:`\w+`\s+(?:and\s+)?)+)in\s+\[[^]]*\]\(([^)]*\.cu?)\)", text
     ):
         for name in re.findall(r"`(\w+)`", names):
-            assert re.search(rf"^\w.* \**{name}\(", (folder / target).read_text(), re.M), name
+            assert re.search(rf"^\w.*\s+\**{name}\(", (folder / target).read_text(), re.M), name
     for path in re.findall(r"`((?:llmc|dev|scripts|docs)/[\w./]+)", text):
         assert (ROOT / path).exists(), path
     makefile = (ROOT / "Makefile").read_text()

@@ -43,8 +43,8 @@ static void ring_forward(ContextParallel* cp, floatX* out, const CpLayer* layer)
     }
 }
 
-// 1. The forward pass saved the log-sum-exp over all keys, so P = exp(S - lse) can be recomputed
-//    for any block alone. Nothing has to be merged: the blocks' gradients are simply added.
+// 1. The forward pass saved the log-sum-exp over all keys, so the softmax, exp(score - lse), can be
+//    recomputed for any block alone. Nothing has to be merged: the blocks' gradients are added.
 // 2. dQ belongs to the queries, which stay on their rank. It is summed in place.
 // 3. dKV belongs to a block, and every rank that the block visits computes a part of it. The owner
 //    keeps its own part. The sum of the other parts follows the block, one step behind: a rank adds

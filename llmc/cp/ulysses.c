@@ -151,8 +151,8 @@ void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
     gather(cp, x_rows(out, q_width(&cp->projected)), NULL, cp->exchanged.out, OUT);
 }
 
-// The same in reverse. The backward pass needs the output only for delta. So delta is sent, which
-// is one float per head, and no second copy of the output has to be saved.
+// The same in reverse. The backward pass needs the output only for delta = sum(dout * out). So
+// delta is sent, which is one float per head, and no second copy of the output has to be saved.
 void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const CpLayer* layer) {
     const AttentionShape* s = &cp->projected;
     scatter(cp, cp->exchanged.out, x_rows(dout, q_width(s)), OUT);

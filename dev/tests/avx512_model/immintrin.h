@@ -1,6 +1,6 @@
 // Replaces <immintrin.h>, so that the AVX-512 code runs on a processor without AVX-512. The
-// compiler splits the 16-lane vectors, and this file emulates the three intrinsics that the code
-// calls, by the pseudocode in Intel's Intrinsics Guide. This tests the logic, not the speed.
+// compiler splits the 16-lane vectors, and this file emulates the intrinsics that the code calls,
+// by the pseudocode in Intel's Intrinsics Guide. This tests the logic, not the speed.
 #pragma once
 
 #include <math.h>
@@ -17,6 +17,23 @@ static inline __m512 _mm512_max_ps(__m512 a, __m512 b) {
         b[i] = a[i] > b[i] ? a[i] : b[i];
     }
     return b;
+}
+
+enum { _MM_FROUND_TO_NEAREST_INT = 0, _MM_FROUND_NO_EXC = 8 };
+
+// Only rounding to the nearest integer is modelled.
+static inline __m512 _mm512_reduce_ps(__m512 x, int mode __attribute__((unused))) {
+    for (int i = 0; i < 16; i++) {
+        x[i] = isinf(x[i]) ? 0 : x[i] - rintf(x[i]);
+    }
+    return x;
+}
+
+static inline __m512 _mm512_scalef_ps(__m512 a, __m512 b) {
+    for (int i = 0; i < 16; i++) {
+        a[i] *= exp2f(floorf(b[i]));
+    }
+    return a;
 }
 
 // Each lane adds the product of the upper halves, and then that of the lower halves.
