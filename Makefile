@@ -173,7 +173,8 @@ run-pictures: programs dev-programs
 	.venv/bin/python dev/pictures/draw.py $(BUILD)
 
 bench: python
-	@PYTHONPATH=dev scripts/setup.sh python .venv/bin/python dev/bench/bench.py --device $(DEVICE) $(ARGS)
+	@PYTHONPATH=dev scripts/setup.sh python .venv/bin/python dev/bench/bench.py --device $(DEVICE) \
+	    --precision $(PRECISION) $(filter-out $(PRECISION),bf16 fp32) $(ARGS)
 
 lint:
 	@scripts/setup.sh lint dev/lint.sh

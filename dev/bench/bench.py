@@ -80,7 +80,8 @@ def processor() -> str:
 class Bench:
     def __init__(self, args: argparse.Namespace):
         self.args, self.on_cpu = args, args.device == "cpu"
-        self.step_precision = "fp32" if args.avx2 else "bf16"
+        self.precisions = ["fp32"] if args.avx2 else args.precision if self.on_cpu else ["bf16"]
+        self.step_precision = self.precisions[0]
         if args.avx2:
             os.environ |= dict.fromkeys(AVX2_LIMITS, "AVX2") | {"ATEN_CPU_CAPABILITY": "avx2"}
         probe = [args.python, "-c", "import torch, transformers"]
@@ -114,17 +115,16 @@ class Bench:
         ours: dict[str, list[str]] = {"Ours": []}
         peers = {"PyTorch flash": "FLASH_ATTENTION"}
         shapes = [(16 * K, 2, 64), (128 * K, 2, 64), (16 * K, 2, 128)]
-        precisions = ["fp32"] if self.args.avx2 else self.args.precision
         if not self.on_cpu:
             ours["--atomic-dq"], peers["PyTorch cuDNN"] = ["atomic"], "CUDNN_ATTENTION"
             probe = measure([self.program("bf16", "dev/bench/attention"), "1", "1"])[0]
             ours |= {"--attention ampere": ["ampere"]} if "hopper" in probe else {}
-            shapes, precisions = [(16 * K, 32, 64), (16 * K, 16, 128)], ["bf16"]
+            shapes = [(16 * K, 32, 64), (16 * K, 16, 128)]
         shapes = list(dict.fromkeys((min(t, self.args.tokens), *rest) for t, *rest in shapes))
         title = "Causal attention in GFLOP/s: forward and backward together (and each)."
         columns = [*ours, *peers, "Speed-up"] + ["Peak", "Ours of peak"] * self.on_cpu
         heading(title, "Precision", "Tokens × heads × size", *columns)
-        for precision in precisions:
+        for precision in self.precisions:
             for shape in shapes[: 1 if self.args.quick else None]:
                 self.attention_row(precision, shape, ours, peers)
 
@@ -241,7 +241,8 @@ def main() -> None:
     parser.add_argument("--avx2", action="store_true", help="limit both sides to AVX2, in fp32")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     precisions = ["bf16", "fp32"]
-    parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
+    uses = "attention runs in each, and the steps in the first"
+    parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions, help=uses)
     parser.add_argument("--tokens", type=int, default=128 * K, help="the longest sequence")
     parser.add_argument("--python", default=sys.executable, help="the one with PyTorch")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the steps of tiny")
