@@ -1,9 +1,10 @@
-"""The commands of the docs that are slow or need something, each page's from a fresh clone."""
+"""The checks of the docs that are slow or need something. A page runs from a fresh clone."""
 
+import re
 import shutil
 
 import pytest
-from harness import ROOT, missing_for_cuda
+from harness import ROOT, build, missing_for_cuda, run
 from test_docs import PAGES, commands, fresh_clone, run_blocks, shell_blocks
 
 CAN_RUN = {
@@ -25,3 +26,11 @@ def test_commands(tmp, note, page, comment):
     (clone / ".venv").symlink_to(ROOT / ".venv")
     run_blocks(clone, ["make -j2"])
     note(run_blocks(clone, commands(page, comment), timeout=3600, threads=None))
+
+
+def test_the_guide_has_todays_comparison():
+    script = "python3 dev/lessons/compare.py", build("bf16") / "train_gpt_cp"
+    out = run(*script, env={"PYTHONPATH": "dev"}).succeeds().out
+    table = out[out.index("\n|") : out.rindex("|\n")]
+    assert table in (ROOT / "docs/guide.md").read_text(), table
+    assert float(re.search(r"at most (\S+)", out)[1]) < 1e-4

@@ -26,8 +26,8 @@ def fresh_clone(tmp):
     return shutil.copytree(ROOT, tmp / "gpt_cp", ignore=ignored)
 
 
-def run_blocks(clone, blocks, timeout=600, threads="1"):
-    env = ANY_MPIRUN | {"DEVICE": "cpu", "OMP_NUM_THREADS": threads}
+def run_blocks(clone, blocks, timeout=600, threads="1", **settings):
+    env = ANY_MPIRUN | {"DEVICE": "cpu", "OMP_NUM_THREADS": threads} | settings
     for block in blocks:
         script = ["bash", "-e", "-c", f"PATH=$PWD/.venv/bin:$PATH\n{block}"]
         result = run(script, cwd=clone, env=env, timeout=timeout)
@@ -40,7 +40,8 @@ def test_commands(tmp, note):
     clone = fresh_clone(tmp)
     run("scripts/setup.sh python scripts/venv.sh matplotlib").succeeds()
     (clone / ".venv").symlink_to(ROOT / ".venv")
-    note(run_blocks(clone, [block for page in PAGES for block in commands(page, "")]))
+    blocks = [block for page in PAGES for block in commands(page, "")]
+    note(run_blocks(clone, blocks, CFLAGS="-O2", ARGS="0.1"))  # `make lessons` stops at 0.1 s
 
 
 def apply_diff(clone, diff):
@@ -138,14 +139,6 @@ def test_no_dependency_cycles(device):
 def test_the_reference_has_the_help():
     page = (ROOT / "docs/reference.md").read_text()
     assert f"```text\n{train('--help').succeeds().out}```" in page, "run `make flags`"
-
-
-def test_the_guide_has_todays_comparison():
-    script = "python3 dev/lessons/compare.py", build("bf16") / "train_gpt_cp"
-    out = run(*script, env={"PYTHONPATH": "dev"}).succeeds().out
-    table = out[out.index("\n|") : out.rindex("|\n")]
-    assert table in (ROOT / "docs/guide.md").read_text(), table
-    assert float(re.search(r"at most (\S+)", out)[1]) < 1e-4
 
 
 @pytest.mark.parametrize(
