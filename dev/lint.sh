@@ -33,9 +33,11 @@ done
 
 echo "clang-tidy"
 read -ra mpi < <(mpicc --showme:compile | sed 's/-I/-isystem/g')
+# The analyzer stops at 50,000 steps in a function. Its default of 225,000 takes too long for CI.
+common=(-I. -D_GNU_SOURCE "${mpi[@]}" -Xclang -analyzer-config -Xclang max-nodes=50000)
 tidy() { # the files that match $1 but not $2, with the other arguments as compiler flags
     printf '%s\n' "${c_files[@]}" | grep -E "$1" | grep -Ev "$2" |
-        xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- -I. -D_GNU_SOURCE "${mpi[@]}" "${@:3}" 2>&1 |
+        xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${common[@]}" "${@:3}" 2>&1 |
         { grep -v 'warnings\? generated' || true; } || failed=1
 }
 as_c=(-x c -std=gnu11 -fopenmp)

@@ -31,14 +31,14 @@ GPUS = ["a100", "rtx4090", "h100"]
     [
         ("bf16", "operations", "--seed 0"),
         ("bf16", "operations", "--seed 1 --refuse epilogue"),
-        ("fp32", "operations", "--seed 1"),
+        slow_case("fp32", "operations", "--seed 1"),
         slow_case("fp32", "operations", "--seed 0 --refuse epilogue"),
         ("bf16", "attention", "--seed 0 --gpu rtx4090"),
-        ("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
+        slow_case("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
         slow_case("fp32", "attention short", "--seed 1"),
-        ("bf16", "far", "--edges 64"),
+        slow_case("bf16", "far", "--edges 64"),
         ("bf16", "far", "--edges 64 --gpu h100 --sms 2"),
-        ("fp32", "far", "--edges 64"),
+        slow_case("fp32", "far", "--edges 64"),
     ],
 )
 def test_program(precision, command, options):
@@ -108,6 +108,7 @@ def test_catches_the_loss_of(tmp, fault):
     assert 2 in statuses
 
 
+@slow
 def test_self_check_finds_faulty_kernels(tmp):
     edit = "llmc/cuda/attention_sm80.cu", "lane_key + c / 2 * 8", "lane_key + c / 2 * 8 + 1"
     flags = mutant(tmp, *edit, device="cuda", precision="bf16"), SMALL, "-t 8"
@@ -137,6 +138,7 @@ def test_the_order_of_work_does_not_change_the_bits(tmp):
     assert len({checkpoint(tmp / seed, 2).read_bytes() for seed in "012"}) == 1
 
 
+@slow
 def test_a_run_moves_between_back_ends(tmp):
     text = sample_text(tmp)
     flags = "-i", text, "-j", text, SMALL, "-t 64 -m 2 -l 1e-2 -k constant -o"

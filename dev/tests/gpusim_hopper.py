@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import SMALL, build_cuda, checkpoint, mutant, sample_text, simulate
+from harness import SMALL, build_cuda, checkpoint, mutant, sample_text, simulate, slow
 from test_cuda import check, train
 
 ORDERS = [f"--seed {seed} --sms {sms}" for seed, sms in enumerate([2, 2, 3, 4, 132, 1])]
@@ -16,6 +16,7 @@ def attention(options, words):
     return re.search(r"results: (\w+)", out)[1]
 
 
+@slow
 def test_operations():
     attention("--seed 3 --sms 3", "short")
 

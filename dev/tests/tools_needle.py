@@ -5,7 +5,7 @@ import json
 import needle
 import numpy as np
 import pytest
-from harness import build
+from harness import build, slow
 from lessons import passkey
 from shards import NOT_PREDICTED
 from vocabulary import BYTES, Problem, Vocabulary
@@ -31,6 +31,7 @@ def test_bad_input(tmp, content, length, phrase):
         needle.Haystack(tmp / "text", Vocabulary(BYTES), 0).sequence(length, 0)
 
 
+@slow
 def test_a_model_recalls_only_what_it_can_see(tmp, monkeypatch):
     """After the first stage of `make needle`. At a window of 4, two layers reach 6 tokens back."""
     monkeypatch.setattr(passkey, "STAGES", passkey.STAGES[:1])
