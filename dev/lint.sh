@@ -33,7 +33,8 @@ done
 
 echo "clang-tidy"
 read -ra mpi < <(mpicc --showme:compile | sed 's/-I/-isystem/g')
-# The analyzer stops at 50,000 steps in a function. Its default of 225,000 takes too long for CI.
+# The static analyzer explores at most 50,000 program states in each function, because its default
+# of 225,000 takes too long for CI.
 common=(-I. -D_GNU_SOURCE "${mpi[@]}" -Xclang -analyzer-config -Xclang max-nodes=50000)
 tidy() { # the files that match $1 but not $2, with the other arguments as compiler flags
     printf '%s\n' "${c_files[@]}" | grep -E "$1" | grep -Ev "$2" |
