@@ -163,17 +163,19 @@ static void open_token_file(TokenFile* f) {
 // ---------------------------------------------------------------------------------------------
 // Token streams
 
-// Adds the files that match patterns, which are separated by newlines. Returns the first pattern
-// that matches none, or NULL. A pattern that is also a file's name means that file, even with a *.
-static char* add_matching_files(TokenStream* stream, const char* patterns) {
+// A pattern that is also a file's name means that file, even if it has a * in it.
+static Error add_matching_files(TokenStream* stream, const char* patterns) {
     char* list = text_format("%s", patterns);
-    char* missing = NULL;
+    Error missing = NULL;
     for (char* rest = list; rest && !missing;) {
         const char* pattern = strsep(&rest, "\n");
         glob_t found = {0};
         const bool literal = access(pattern, F_OK) == 0 || errno == EACCES;
         if (!literal && glob(pattern, GLOB_NOSORT | GLOB_TILDE, NULL, &found) != 0) {
-            missing = text_format("%s", pattern);
+            missing =
+                text_format(strpbrk(pattern, "*?[") ? "no file matches %s"
+                                                    : "cannot open %s: No such file or directory",
+                            pattern);
         }
         const int count = literal ? 1 : (int)found.gl_pathc;
         stream->files = HOST_RESIZE(stream->files, TokenFile, stream->file_count + count);
@@ -184,13 +186,6 @@ static char* add_matching_files(TokenStream* stream, const char* patterns) {
         globfree(&found);
     }
     free(list);
-    return missing;
-}
-
-char* tokens_find_missing(const char* patterns) {
-    TokenStream stream = {0};
-    char* missing = add_matching_files(&stream, patterns);
-    tokens_close(&stream);
     return missing;
 }
 
@@ -209,28 +204,22 @@ static void check_file_count(const TokenStream* stream) {
     }
 }
 
-TokenStream tokens_open(const char* patterns) {
-    TokenStream stream = {0};
-    if (!patterns) {
-        return stream;
+Error tokens_open(TokenStream* stream, const char* patterns) {
+    *stream = (TokenStream){0};
+    Error missing = patterns ? add_matching_files(stream, patterns) : NULL;
+    if (missing || !stream->files) {
+        return missing;
     }
-    const char* missing = add_matching_files(&stream, patterns);
-    if (missing) {
-        fail(strpbrk(missing, "*?[") ? "no file matches %s"
-                                     : "cannot open %s: No such file or directory",
-             missing);
-    }
-    assert(stream.files);
-    qsort(stream.files, stream.file_count, sizeof(TokenFile), compare_paths);
-    check_file_count(&stream);
+    qsort(stream->files, stream->file_count, sizeof(TokenFile), compare_paths);
+    check_file_count(stream);
 
-    for (TokenFile* f = stream.files; f < stream.files + stream.file_count; f++) {
+    for (TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
         open_token_file(f);
-        f->range.first = stream.count;
-        stream.count += f->range.count;
-        stream.masked |= f->masked;
+        f->range.first = stream->count;
+        stream->count += f->range.count;
+        stream->masked |= f->masked;
     }
-    return stream;
+    return NULL;
 }
 
 TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab) {

@@ -30,11 +30,11 @@ typedef struct {
 } TokenStream;
 
 // `patterns` are paths or globs, one per line, or NULL for an empty stream. The files are sorted by
-// the bytes of their paths. The caller sets `vocab`.
-TokenStream tokens_open(const char* patterns);
+// the bytes of their paths. The caller sets `vocab`. The error is for a pattern that matches no
+// file; a file that cannot be used ends the job.
+Error tokens_open(TokenStream* stream, const char* patterns);
 TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab);  // takes ownership
 void tokens_close(TokenStream* stream);
-char* tokens_find_missing(const char* patterns);  // the first that matches no file, or NULL
 
 // Reads tokens without their marks. A token outside the vocabulary ends the job.
 void tokens_read(int32_t* tokens, const TokenStream* stream, int64_t first, int64_t count);

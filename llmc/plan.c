@@ -492,8 +492,8 @@ static int64_t steps_of_run(const Config* c) {
     if (c->optimizer.steps != UNSET || !c->data.train) {
         return max64(c->optimizer.steps, 0);
     }
-    char* missing = tokens_find_missing(c->data.train);
-    TokenStream train = tokens_open(missing ? NULL : c->data.train);
+    TokenStream train;
+    Error missing = tokens_open(&train, c->data.train);
     const int64_t steps = missing ? 0 : max64(1, (train.count - 1) / c->data.tokens_per_step);
     tokens_close(&train);
     free(missing);

@@ -120,14 +120,13 @@ static void open_data(Run* run) {
     const char* patterns[] = {c->sample.prompt_file, c->data.val, c->eval ? NULL : c->data.train};
     const char* flags[] = {"prompt-file", "val", "train"};
     for (int i = 0; i < COUNT(streams) && !c->plan.ranks; i++) {
-        const bool inherited = patterns[i] && !options_given(c, flags[i]);
-        const char* missing = inherited ? tokens_find_missing(patterns[i]) : NULL;
-        if (missing) {
-            fail("cannot find %s, which %s records as --%s; start from the run's first working "
-                 "directory, or give --%s with the path from here",
+        Error missing = tokens_open(streams[i], patterns[i]);
+        if (missing && !options_given(c, flags[i])) {
+            fail("%s; %s records that as --%s, so start from the run's first working directory, "
+                 "or give --%s with the path from here",
                  missing, run->source.path, flags[i], flags[i]);
         }
-        *streams[i] = tokens_open(patterns[i]);
+        fail_on(missing);
         tokenizer_add_stream(tokenizer, streams[i]);
     }
 
