@@ -21,11 +21,12 @@ import numpy as np
 import torch
 import transformers
 from runs import add_trainer_flag
-from shards import MASKED
+from shards import HEADER_BYTES, MASKED, NOT_PREDICTED, SHARD_16, SHARD_32, STARTS_DOCUMENT
 from vocabulary import Problem
 from weights import Settings, Tensors
 
-SHARDS = {20240520: "<u2", 20240801: "<u4"}
+SHARDS = {magic: dtype for magic, _, dtype in (SHARD_16, SHARD_32, MASKED)}
+NO_TARGET = -100  # as PyTorch's cross_entropy has it
 
 
 def starting_point(trainer: str, flags: list[str]) -> tuple[Settings, Tensors]:
@@ -38,21 +39,31 @@ def starting_point(trainer: str, flags: list[str]) -> tuple[Settings, Tensors]:
         return weights.read(Path(folder) / "step_00000000.safetensors")
 
 
-def read_tokens(patterns: str) -> Any:
-    paths = [p for s in patterns.split("\n") for p in ([s] if Path(s).exists() else glob.glob(s))]
-    arrays = []
+def read_sequences(s: Settings) -> Any:
+    """Returns (sequences, length + 1) tokens, which all have the marks of a masked shard."""
+    patterns = s["train"].split("\n")
+    paths = [p for x in patterns for p in ([x] if Path(x).exists() else glob.glob(x))]
+    arrays, any_masked = [], False
     for path in sorted(paths, key=os.fsencode):
         data = Path(path).read_bytes()
-        if dtype := SHARDS.get(int.from_bytes(data[:4], "little")):
-            arrays.append(np.frombuffer(data, dtype, offset=1024))
-        elif int.from_bytes(data[:4], "little") == MASKED[0]:
-            raise Problem(f"{path} has loss masks; check it with test_gpt_cp, without --reference")
+        magic = int.from_bytes(data[:4], "little")
+        if magic in SHARDS:
+            ids = np.frombuffer(data, SHARDS[magic], offset=HEADER_BYTES)
         elif path.lower().endswith(".bin"):
-            arrays.append(np.frombuffer(data, "<u2"))
+            ids = np.frombuffer(data, "<u2")
         else:
             text = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-            arrays.append(np.frombuffer(text, np.uint8))
-    return np.concatenate(arrays)
+            ids = np.frombuffer(text, np.uint8)
+        marked = ids.astype(np.uint32)
+        if magic == MASKED[0]:
+            any_masked = True
+        else:
+            marked[marked == int(s["eot"])] |= STARTS_DOCUMENT
+        arrays.append(marked)
+    length = int(s["seq-len"])
+    if any_masked:  # a last short sequence is padded, and otherwise it is dropped
+        arrays.append(np.full(length - 1, NOT_PREDICTED, np.uint32))
+    return np.lib.stride_tricks.sliding_window_view(np.concatenate(arrays), length + 1)[::length]
 
 
 def hash64(seed: int, value: int) -> int:
@@ -113,15 +124,15 @@ def use_float64_angles(rotary: Any, s: Settings) -> None:
     rotary.forward = forward
 
 
-def attention_mask(inputs: Any, s: Settings) -> Any:
+def attention_mask(starts_document: Any, s: Settings) -> Any:
     """None where the model's own mask is the right one."""
     window = int(s["window"])
     if s["doc-mask"] == "0" and (not window or s["arch"] == "gpt"):
         return None
-    index = torch.arange(len(inputs), device=inputs.device)
+    index = torch.arange(len(starts_document), device=starts_document.device)
     distance = index[:, None] - index
-    document = ((inputs == int(s["eot"])) * int(s["doc-mask"])).cumsum(0)
-    seen = (distance >= 0) & (distance < (window or len(inputs))) & (document[:, None] == document)
+    document = (starts_document * int(s["doc-mask"])).cumsum(0)
+    seen = (distance >= 0) & (distance < (window or len(index))) & (document[:, None] == document)
     return seen[None, None]
 
 
@@ -137,6 +148,14 @@ def build_model(s: Settings, tensors: Tensors) -> Any:
     return model.eval()  # without dropout
 
 
+def summed_loss(model: Any, marked: Any, s: Settings) -> Any:
+    tokens = marked % STARTS_DOCUMENT
+    targets = tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[1:]
+    mask = attention_mask(marked[:-1] & STARTS_DOCUMENT > 0, s)
+    logits = model(tokens[None, :-1], attention_mask=mask, use_cache=False).logits[0]
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="none").double().sum()
+
+
 def run(s: Settings, start: Tensors, steps: int, device: str) -> tuple[Settings, Tensors]:
     model = build_model(s, start).to(device)
     named = dict(model.named_parameters())
@@ -145,29 +164,26 @@ def run(s: Settings, start: Tensors, steps: int, device: str) -> tuple[Settings,
     optimizer = torch.optim.AdamW(
         groups, betas=(float(s["beta1"]), float(s["beta2"])), weight_decay=0
     )
-    tokens, length = read_tokens(s["train"]), int(s["seq-len"])
-    sequences, batch = (len(tokens) - 1) // length, int(s["tokens-per-step"]) // length
-    found, batch_hash, weights_hash = {"precision": "fp32", "steps": str(steps)}, 0, 0
+    sequences, batch = read_sequences(s), int(s["tokens-per-step"]) // int(s["seq-len"])
+    found, weights_hash = {"precision": "fp32", "steps": str(steps)}, 0
     for tensor in start.values():
         weights_hash = weights.crc(tensor, weights_hash)
 
     for step in range(steps):
         optimizer.zero_grad()
-        total = 0.0
-        for n in range(step * batch, (step + 1) * batch):
-            at = sequence_of(n, sequences, s) * length
-            sequence = torch.tensor(tokens[at : at + length + 1].astype(np.int32))
-            batch_hash = weights.crc(sequence, batch_hash)
-            sequence = sequence.to(device).long()
-            mask = attention_mask(sequence[:-1], s)
-            logits = model(sequence[None, :-1], attention_mask=mask, use_cache=False).logits[0]
-            losses = torch.nn.functional.cross_entropy(logits, sequence[1:], reduction="none")
-            (loss := losses.double().mean() / batch).backward()
+        order = [sequence_of(step * batch + i, len(sequences), s) for i in range(batch)]
+        marked = torch.tensor(sequences[order].astype(np.int64))
+        targets, total = int((marked[:, 1:] < NOT_PREDICTED).sum()), 0.0
+        if targets == 0:
+            raise Problem(f"step {step + 1} has no targets, and so no gradients; use a larger -d")
+        for sequence in marked.to(device):
+            (loss := summed_loss(model, sequence, s) / targets).backward()
             total += loss.item()
         if step == 0:
             result = weights.from_transformers(
                 s, {k: p.grad.cpu().clone() for k, p in named.items()}
             )
+            batch_hash = weights.crc((marked & ~STARTS_DOCUMENT).int(), 0)
             found |= {"weights_hash": str(weights_hash), "batch_hash": str(batch_hash)}
         norm = math.sqrt(sum(p.grad.double().square().sum().item() for p in named.values()))
         found |= {

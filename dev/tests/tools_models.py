@@ -16,6 +16,7 @@ import transformers
 import weights
 from harness import ROOT, SMALL, build, check, checkpoint, read_log, run, sample_text, train
 from test_gradients import YARN, YARN_OPTIONS
+from test_masks import MODEL, SEQUENCES, pack
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -77,6 +78,18 @@ def test_qwen_and_mistral_match_pytorch_under_tp(tmp, note, model):
     against = flags, "--cp 2 --tp 2 --sp --reference", tmp / "torch"
     errors = [check(*against, scheme, ranks=4).passes().errors() for scheme in SCHEMES]
     note(f"the worst gradient is off by {max(max(e.values()) for e in errors):.1e}")
+
+
+@pytest.mark.parametrize("sizes", ["-t 60 -d 180 --doc-mask", "-t 120 -d 360"])
+def test_masked_shards_match_pytorch(tmp, sizes):
+    (tmp / "packed.bin").write_bytes(pack(SEQUENCES, 60))
+    flags = ["-i", str(tmp / "packed.bin"), *shlex.split(f"{MODEL} {sizes}")]
+    settings, start = reference.starting_point(str(build("fp32") / "train_gpt_cp"), flags)
+    weights.write(tmp / "torch", "gradients", *reference.run(settings, start, 3, "cpu"))
+    check(flags, "-x 3 --cp 2 --cp-scheme balanced --reference", tmp / "torch", ranks=2).passes()
+    with rejection("step 3 has no targets"):
+        one_by_one = {"seq-len": "60", "tokens-per-step": "60", "shuffle": "0"}
+        reference.run(settings | one_by_one, start, 3, "cpu")
 
 
 def test_reference_command(tmp):
