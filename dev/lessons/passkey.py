@@ -23,7 +23,8 @@ ROPE = (
 )
 
 # A sequence has only five targets, so the task is learned where sequences are short and cheap. The
-# long stages only have to sharpen attention, against more and more keys.
+# long stages only have to sharpen attention, against more and more keys. The attention factor helps
+# with that, and rises a little in each of them, so that the model can adapt to it.
 STAGES = [
     # length, sequences in a step, steps, flags
     (16, 64, 1000, f"-l 3e-3 {ROPE}"),
@@ -33,16 +34,23 @@ STAGES = [
     (128, 32, 500, "-l 1e-3"),
     (256, 16, 500, "-l 1e-3"),
     (1024, 8, 400, "-l 5e-4"),
-    (4096, 4, 300, "-l 3e-4"),
-    (16384, 2, 80, "-l 2e-4"),
-    (65536, 1, 12, "-l 1e-4 --yarn-attention-factor 1.1"),
-    (131072, 1, 3, "-l 3e-5 --yarn-attention-factor 1.15"),
+    (4096, 4, 300, "-l 3e-4 --yarn-attention-factor 1.1"),
+    (16384, 2, 80, "-l 2e-4 --yarn-attention-factor 1.2"),
+    (65536, 1, 12, "-l 5e-5 --yarn-attention-factor 1.3"),
+    (131072, 1, 3, "-l 2e-5 --yarn-attention-factor 1.35"),
 ]
 
 
 def random_depth(draw: random.Random, length: int) -> float:
-    """A quarter of the passkeys are near the question, where even depths would seldom put one."""
-    return 1 - (length ** draw.random() - 1) / length if draw.random() < 0.25 else draw.random()
+    """A quarter of the passkeys are near the question, where even depths would seldom put one.
+
+    Right before the question is the hardest place to copy from, so the later stages favour it. The
+    first stages must not, or the model may never learn to find a passkey that is further back.
+    """
+    if draw.random() >= 0.25:
+        return draw.random()
+    exponent = draw.random() ** (2 if length >= 256 else 1)
+    return 1 - (length**exponent - 1) / length
 
 
 def train(trainer: str, ranks: int, out: Path) -> str:
