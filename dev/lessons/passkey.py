@@ -49,8 +49,8 @@ def random_depth(draw: random.Random, length: int) -> float:
     """
     if draw.random() >= 0.25:
         return draw.random()
-    exponent = draw.random() ** (2 if length >= 256 else 1)
-    return 1 - (length**exponent - 1) / length
+    distance: float = length ** (draw.random() ** (2 if length >= 256 else 1)) - 1
+    return 1 - distance / length
 
 
 def train(trainer: str, ranks: int, out: Path) -> str:
