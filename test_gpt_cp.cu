@@ -72,7 +72,7 @@ static float* gather_weights(const Params* params) {
 // ---------------------------------------------------------------------------------------------
 // The float64 reference
 
-static Gpt64Config float64_config(const ModelConfig* m, int64_t eot) {
+static Gpt64Config float64_config(const ModelConfig* m, int64_t eot, bool doc_positions) {
     Gpt64Config c;
     c.qwen2 = m->arch == ARCH_QWEN2;
     c.qwen3 = m->arch == ARCH_QWEN3;
@@ -97,6 +97,7 @@ static Gpt64Config float64_config(const ModelConfig* m, int64_t eot) {
     c.yarn.attention_factor = m->yarn_attention_factor;
     c.window = m->window;
     c.eot = eot;
+    c.doc_positions = doc_positions;
     c.bf16_weights = X_IS_BF16;
     return c;
 }
@@ -109,8 +110,9 @@ static Gpt64Tensor* float64_tensor(const Check* c, const Tensor* t) {
 
 static void float64_start(Check* c, const float* initial) {
     const Config* config = &c->run.config;
-    const bool uses_eot = config->data.doc_mask && !c->run.train.stream.masked;
-    const Gpt64Config model = float64_config(&config->model, uses_eot ? config->data.eot : -1);
+    const bool uses_eot = config->data.doc_mask && !dataloader_has_marks(&c->run.train);
+    const Gpt64Config model = float64_config(&config->model, uses_eot ? config->data.eot : -1,
+                                             config->data.doc_positions);
     const int64_t sequences = config->optimizer.steps * sequences_per_step(&config->data);
     const double flops = gpt64_flops(&model, config->data.seq_len) * (double)sequences;
     say("against  float64: %sFLOP and %s on rank 0, about %s at 5 GFLOP/s%s",
@@ -137,7 +139,7 @@ static double float64_step(Check* c) {
     const int64_t T = run->config.data.seq_len;
     const int64_t sequences = sequences_per_step(&run->config.data);
     const int64_t first = run->step * sequences;
-    const bool masked = run->train.stream.masked;
+    const bool masked = dataloader_has_marks(&run->train);
     const int64_t targets =
         masked ? dataloader_count_targets(&run->train, first, first + sequences) : sequences * T;
     int32_t* tokens = HOST_ALLOC(int32_t, T + 1);
@@ -345,10 +347,12 @@ static void set_up_check(Check* c) {
     }
     if (config->reference) {
         checkpoint_open(&c->file, config->reference, CONTENT_GRADIENTS);
+        fail_on(options_inherit_changed_defaults(config, c->file.metadata));
     }
-    options_default(config, "init", c->file.path ? checkpoint_text(&c->file, "init") : "sharp");
-    options_default(config, "steps", "1");
-    options_default(config, "comm-timeout", "0");  // the other ranks may wait hours for float64
+    fail_on(
+        options_set(config, "init", c->file.path ? checkpoint_text(&c->file, "init") : "sharp"));
+    fail_on(options_set(config, "steps", "1"));
+    fail_on(options_set(config, "comm-timeout", "0"));  // other ranks may wait hours for float64
     const int64_t steps = config->optimizer.steps;
     if (steps < 1 || (c->file.path && steps > 1 && !metadata_get(c->file.metadata, "loss.2"))) {
         fail(

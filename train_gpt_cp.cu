@@ -108,6 +108,7 @@ typedef struct {
 typedef struct {
     const ModelConfig* config;
     const ParallelConfig* parallel;
+    const DataConfig* data;
     Mesh* mesh;
     Saved saved;
     Params params;
@@ -121,6 +122,7 @@ typedef struct {
     double rope_scale;  // YaRN multiplies Q and K by it
 
     char* memory;              // the one device allocation
+    int64_t x_bytes;           // the size of floatX; --plan may count with another build's
     int64_t persistent_bytes;  // at its start; the rest is for the temporaries of either pass
     ModelSize size;
     Batch batch;             // the whole micro-batch, on the host
@@ -586,13 +588,13 @@ static void add_weights(GPT* gpt) {
 }
 
 static void allocate_norm_input(const GPT* gpt, NormActivations* norm, Arena* arena) {
-    norm->residual = ALLOC(arena, floatX, gpt->norm.tokens * gpt->C);
+    norm->residual = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
     norm->stats = ALLOC(arena, float, gpt->norm.tokens * 2);
 }
 
 static void allocate_head_norm(const GPT* gpt, NormActivations* norm, int heads, Arena* arena) {
     const int64_t rows = gpt->config->has.qk_norm ? gpt->N * heads : 0;
-    norm->residual = ALLOC(arena, floatX, rows * gpt->config->head_size);
+    norm->residual = ALLOC_X(arena, rows * gpt->config->head_size);
     norm->stats = ALLOC(arena, float, rows * 2);
 }
 
@@ -609,7 +611,7 @@ static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
     }
     if (l == 0 || saved.attended) {
         cp_allocate_lse(&gpt->cp, &a->attention, arena);
-        a->attended = ALLOC(arena, floatX, gpt->N * q_width(&gpt->cp.projected));
+        a->attended = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
     }
     if (l == 0 || saved.qkv) {
         cp_allocate_qkv(&gpt->cp, &a->attention, arena);
@@ -617,20 +619,20 @@ static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
         allocate_head_norm(gpt, &a->k_norm, gpt->cp.projected.kv_heads, arena);
     }
     if (l == 0 && gpt->config->has.qk_norm) {
-        a->q_norm.out = a->k_norm.out = ALLOC(arena, floatX, gpt->N * q_width(&gpt->cp.projected));
+        a->q_norm.out = a->k_norm.out = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
     }
     if (l == 0 || saved.mlp_input) {
         allocate_norm_input(gpt, &a->mlp_norm, arena);
     }
     if (l == 0 || saved.mlp_up) {
-        a->up = ALLOC(arena, floatX, gpt->mlp_chunk * w->up.outputs);
+        a->up = ALLOC_X(arena, gpt->mlp_chunk * w->up.outputs);
     }
     if (l == 0 || saved.mlp_hidden) {
-        a->hidden = ALLOC(arena, floatX, gpt->mlp_chunk * gpt->F);
+        a->hidden = ALLOC_X(arena, gpt->mlp_chunk * gpt->F);
     }
     if (saved.norm_outputs) {
-        a->attention_norm.out = ALLOC(arena, floatX, gpt->norm.tokens * gpt->C);
-        a->mlp_norm.out = ALLOC(arena, floatX, gpt->norm.tokens * gpt->C);
+        a->attention_norm.out = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
+        a->mlp_norm.out = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
     }
 }
 
@@ -654,7 +656,9 @@ static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     const int64_t C = gpt->C;
     const int64_t rope_size = gpt->config->has.learned_positions ? 0 : gpt->config->head_size;
     char* shared = gpt->memory ? gpt->memory + gpt->persistent_bytes : NULL;
-    Arenas memory = {{gpt->memory, 0}, {shared, 0}, {gpt->params.training ? shared : NULL, 0}};
+    Arenas memory = {{gpt->memory, 0, gpt->x_bytes},
+                     {shared, 0, gpt->x_bytes},
+                     {gpt->params.training ? shared : NULL, 0, gpt->x_bytes}};
     Arena* persistent = &memory.persistent;
     Arena* backward = &memory.backward;
     Activations* a = &gpt->acts;
@@ -672,25 +676,24 @@ static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     a->rope_angles = ALLOC(persistent, float, (N * rope_size));
     cp_allocate(&gpt->cp, &memory);
     allocate_norm_input(gpt, &a->final_norm, persistent);
-    a->final_norm.out = ALLOC(persistent, floatX, S * C);
+    a->final_norm.out = ALLOC_X(persistent, S * C);
     for (int64_t l = 0; l < gpt->config->layers; l++) {
         allocate_block(gpt, l, persistent);
     }
-    a->branch = ALLOC(persistent, floatX, N * C);
-    a->gathered = ALLOC(persistent, floatX, p->sp ? N * C : 0);
-    a->logits = ALLOC(&memory.forward, floatX, gpt->loss_chunk * gpt->weights.head.outputs);
+    a->branch = ALLOC_X(persistent, N * C);
+    a->gathered = ALLOC_X(persistent, p->sp ? N * C : 0);
+    a->logits = ALLOC_X(&memory.forward, gpt->loss_chunk * gpt->weights.head.outputs);
     a->logit_stats = ALLOC(persistent, float, p->tp * gpt->loss_chunk * 2);
     a->losses = ALLOC(persistent, float, N);
     a->likelier = ALLOC(&memory.forward, float, N);
-    a->dx = ALLOC(persistent, floatX, gpt->params.training ? N * C : 0);  // the loss writes it
+    a->dx = ALLOC_X(persistent, gpt->params.training ? N * C : 0);  // the loss writes it
 
-    a->dgathered = ALLOC(backward, floatX, p->sp ? N * C : 0);
-    a->dresidual = ALLOC(backward, floatX, S * C);
-    a->dattended = ALLOC(backward, floatX, N * q_width(&gpt->cp.projected));
-    a->dqkv = ALLOC(backward, floatX, N * qkv_width(&gpt->cp.projected));
-    a->dheads =
-        ALLOC(backward, floatX, gpt->config->has.qk_norm ? N * q_width(&gpt->cp.projected) : 0);
-    a->dhidden = ALLOC(backward, floatX, gpt->mlp_chunk * gpt->F);
+    a->dgathered = ALLOC_X(backward, p->sp ? N * C : 0);
+    a->dresidual = ALLOC_X(backward, S * C);
+    a->dattended = ALLOC_X(backward, N * q_width(&gpt->cp.projected));
+    a->dqkv = ALLOC_X(backward, N * qkv_width(&gpt->cp.projected));
+    a->dheads = ALLOC_X(backward, gpt->config->has.qk_norm ? N * q_width(&gpt->cp.projected) : 0);
+    a->dhidden = ALLOC_X(backward, gpt->mlp_chunk * gpt->F);
     return memory;
 }
 
@@ -714,7 +717,9 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     memset(gpt, 0, sizeof *gpt);
     gpt->config = c;
     gpt->parallel = p;
+    gpt->data = &config->data;
     gpt->mesh = mesh;
+    gpt->x_bytes = config->x_bytes;
     gpt->saved = config->eval ? SAVED_WITHOUT_BACKWARD : SAVED_AT_LEVEL[p->recompute];
     gpt->params = params;
     gpt->C = c->channels;
@@ -741,8 +746,10 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->size.flops_per_token = flops_per_token(gpt);
     gpt->size.layout = gpt->cp.layout;
     gpt->size.heads = gpt->cp.shape.heads;
-    gpt->size.ring_bytes = ring_bytes_sent(&gpt->cp);
-    gpt->size.ulysses_bytes = ulysses_bytes_sent(&gpt->cp, gpt->saved.qkv ? 1 : 2);
+    const Passes passes = {config->x_bytes, !config->eval};
+    const int scatters = config->eval || gpt->saved.qkv ? 1 : 2;
+    gpt->size.ring_bytes = ring_bytes_sent(&gpt->cp, passes);
+    gpt->size.ulysses_bytes = ulysses_bytes_sent(&gpt->cp, passes, scatters);
 }
 
 static void gpt_free(GPT* gpt) {
@@ -814,11 +821,9 @@ static void set_up_rope(GPT* gpt) {
 }
 
 // All of a run's device memory is allocated here, once.
-static void gpt_allocate(GPT* gpt, const Config* config) {
+static void gpt_allocate(GPT* gpt, const Config* config, const Machine* machine) {
     const int64_t bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
-    if (bytes > device_bytes_available()) {
-        plan_fail_to_fit(config, gpt_measure, bytes);
-    }
+    plan_check_fit(config, machine, gpt_measure, bytes);
     gpt->memory = (char*)device_alloc(bytes);
     device_fill(gpt->memory, 0xff, bytes);  // NaN, so that a read of unwritten memory shows
     gpt_set_batch_shape(gpt, config->data.batch, config->data.seq_len);
@@ -831,22 +836,25 @@ static void gpt_allocate(GPT* gpt, const Config* config) {
 // 5. The training loop
 
 static void set_up(Run* run, GPT* gpt) {
-    run_start_devices(run);
+    run_create_loaders(run);
+    run_start_devices(run, gpt_measure);
     gpt_create(gpt, &run->config, &run->mesh);
     report_summary(run, &gpt->size);
-    gpt_allocate(gpt, &run->config);
+    gpt_allocate(gpt, &run->config, &run->machine);
     run_load_weights(run, &gpt->params);
     run_open_outputs(run, &gpt->size);
 }
 
 // Uploads this rank's tokens of gpt->batch. The targets were found before this split, because the
-// next token may be on another rank. Positions count from the start of the whole sequence.
+// next token may be on another rank. Positions count from the start of the document, wherever that
+// is. Without --doc-mask, the whole sequence is one document.
 static void upload_batch(GPT* gpt, bool with_backward) {
     const Batch* batch = &gpt->batch;
     const Mask mask = {batch->document_start, gpt->config->window};
     const int64_t pairs = cp_load_batch(&gpt->cp, mask);
 
     const int64_t N = gpt->N;
+    const int32_t length = (int32_t)batch->length;
     int32_t* inputs = HOST_ALLOC(int32_t, 3 * N);
     int32_t* targets = inputs + N;
     int32_t* positions = inputs + 2 * N;
@@ -854,7 +862,8 @@ static void upload_batch(GPT* gpt, bool with_backward) {
         const int32_t token = gpt->cp.my_tokens[i];
         inputs[i] = batch->inputs[token];
         targets[i] = batch->targets[token];
-        positions[i] = batch_is_padding(batch, token) ? 0 : token % (int32_t)batch->length;
+        const int32_t origin = gpt->data->doc_positions ? batch->document_start[token] % length : 0;
+        positions[i] = batch_is_padding(batch, token) ? 0 : token % length - origin;
     }
     device_upload(gpt->acts.inputs, inputs, N * (int64_t)sizeof(int32_t));
     device_upload(gpt->acts.targets, targets, N * (int64_t)sizeof(int32_t));
@@ -910,14 +919,14 @@ static bool compute_gradients(StepResult* result, Run* run, GPT* gpt) {
     const int64_t first = run->step * sequences;
     const int64_t end = first + sequences;
     const int64_t stride = gpt->batch.sequences * run->mesh.dp.size;
-    result->targets = dataloader_count_targets(&run->train, first, end);
+    progress_begin("step", run->step + 1, ceil_div(sequences, stride));
+    result->targets = run_count_targets(&run->train, first, end);
     const int64_t targets = max64(1, result->targets);
 
-    progress_begin("step", run->step + 1, ceil_div(sequences, stride));
     clear_totals(gpt);
     optimizer_zero_grads(&gpt->params);
     for (int64_t at = first; at < end; at += stride) {
-        if (run_should_stop()) {
+        if (stop_is_requested()) {
             return false;
         }
         run_micro_batch(gpt, gpt->acts.dx, &run->train, at, end, 1 / (float)targets);
@@ -928,6 +937,9 @@ static bool compute_gradients(StepResult* result, Run* run, GPT* gpt) {
     trace_phase("totals");
     optimizer_add_grad_squares(&gpt->params, &gpt->acts.totals->grad_squares);
     const Totals totals = read_totals(gpt);
+    if (stop_has_error()) {
+        return false;
+    }
     result->loss = totals.loss / (double)targets;
     result->grad_norm = sqrt(totals.grad_squares);
     if (run->config.output.dump_grads && run->step == run->first_step) {
@@ -952,9 +964,12 @@ static void train_step(Run* run, GPT* gpt) {
         return;
     }
     if (!isfinite(result.loss) || !isfinite(result.grad_norm)) {
-        fail("step %ld has loss %g and gradient norm %g, so training stops before its update; try "
-             "a lower -l, or a warm-up with -u",
-             run->step + 1, result.loss, result.grad_norm);
+        fail_after_saving("step %ld has loss %g and gradient norm %g, so training stops before its "
+                          "update; try a lower -l, or a longer warm-up with -u",
+                          run->step + 1, result.loss, result.grad_norm);
+    }
+    if (stop_has_error()) {
+        return;
     }
     result.lr = optimizer_learning_rate(&run->config.optimizer, run->step);
     if (result.targets > 0) {
@@ -994,23 +1009,25 @@ static void validate(Run* run, GPT* gpt) {
     const int64_t limit = run->config.output.val_batches * sequences_per_step(&run->config.data);
     const int64_t end = limit ? min64(limit, run->val.sequences) : run->val.sequences;
     const int64_t stride = gpt->batch.sequences * run->mesh.dp.size;
-    Validation result = {dataloader_count_targets(&run->val, 0, end)};
-    if (result.targets == 0) {
+    progress_begin("val", run->step, ceil_div(end, stride));
+    Validation result = {run_count_targets(&run->val, 0, end)};
+    if (result.targets == 0 && !stop_reason()) {
         say("note: the validation sequences have no targets, so there is no validation loss");
         return;
     }
 
-    progress_begin("val", run->step, ceil_div(end, stride));
     clear_totals(gpt);
     for (int64_t at = 0; at < end; at += stride) {
-        if (run_should_stop()) {
+        if (stop_is_requested()) {
             return;
         }
         run_micro_batch(gpt, NULL, &run->val, at, end, 0);
         add_token_results(&result, gpt);
     }
     result.loss = read_totals(gpt).loss / (double)result.targets;
-    report_validation(run, &result);
+    if (!stop_has_error()) {
+        report_validation(run, &result);
+    }
 }
 
 // There is no KV cache: each new token takes a forward pass over the whole sample so far.
@@ -1023,7 +1040,7 @@ static void sample(Run* run, GPT* gpt) {
 
     gpt_set_batch_shape(gpt, 1, context);
     progress_begin("sample", run->step, run->config.sample.length);
-    while (sampler->count < sampler->end && !run_should_stop()) {
+    while (sampler->count < sampler->end && !stop_is_requested()) {
         const int64_t last = sampler_fill(&gpt->batch, sampler, context);
         upload_batch(gpt, false);
         const floatX* hidden = gpt_forward(gpt);
@@ -1057,20 +1074,21 @@ int main(int argc, char** argv) {
     static Run run;
     static GPT gpt;
 
-    run_catch_signals();
+    stop_catch_signals();
     job_start();
     if (!options_parse(&run.config, argv, false)) {
         return job_finish(0);
     }
     run_open_inputs(&run);
     if (run.config.plan.ranks) {
-        plan_print(&run.config, gpt_measure);
+        run_create_loaders(&run);
+        plan_print(&run.config, run_main_data(&run), gpt_measure);
         return job_finish(0);
     }
     set_up(&run, &gpt);
 
     after_step(&run, &gpt);  // for a run that resumes, or that has no step to take
-    while (!run_is_complete(&run) && !run_is_stopping()) {
+    while (!run_is_complete(&run) && !stop_reason()) {
         train_step(&run, &gpt);
         after_step(&run, &gpt);
     }

@@ -148,6 +148,7 @@ def open_model(name: str, tokenizer: str | None, folder: Path) -> tuple[Path, Vo
     model = Path(name)
     if not model.exists() and model.suffix != ".safetensors" or (model / "config.json").exists():
         import_model(name, model := folder / "model.safetensors", tokenizer)
+    model = weights.newest_checkpoint(model)
     if not (vocabulary := find_tokenizer(weights.read_settings(model), tokenizer)):
         raise Problem(f"{name} records no tokenizer; name one with --tokenizer")
     return model, vocabulary
@@ -212,6 +213,7 @@ def lossless_dtype(config: Config, tensors: Tensors) -> str:
 def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | None = None) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise Problem(f"{folder} is not empty; name a new folder")
+    file = weights.newest_checkpoint(file)
     settings, tensors = weights.read(file)
     configs = export_configs(settings)
     config = configs["config.json"]
@@ -227,7 +229,7 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
             (partial / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
         if vocabulary:
             vocabulary.save(partial, 0 if length == imported.get(length_key) else length)
-    print(f"wrote {folder}: {config['architectures'][0]} in {dtype}, for {length} tokens")
+    print(f"wrote {folder} from {file}: {config['architectures'][0]} in {dtype}, for {length} tokens")
 
 
 def main() -> None:
@@ -236,7 +238,7 @@ def main() -> None:
     taking = commands.add_parser("import", help="to a weights file, for the trainer's -e")
     taking.add_argument("source", help="a Hugging Face name or folder, or an llm.c model")
     taking.add_argument("file", type=Path)
-    giving = commands.add_parser("export", help="a checkpoint, weights or gradients")
+    giving = commands.add_parser("export", help="a run's folder, weights or gradients")
     giving.add_argument("file", type=Path)
     giving.add_argument("folder", type=Path)
     giving.add_argument("--dtype", choices=DTYPES, help="[the import's if exact, else float32]")

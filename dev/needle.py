@@ -121,6 +121,18 @@ def measure(args: argparse.Namespace, flags: list[str], folder: Path) -> dict[st
     return method | {"keys": args.keys, "lengths": args.lengths, "depths": depths, "cells": cells}
 
 
+def check_replaceable(folder: Path) -> None:
+    """The two files may replace only those of an earlier measurement."""
+    try:
+        earlier = json.loads((folder / "needle.json").read_bytes())
+        is_ours = {"weights", "keys", "lengths", "depths", "cells"} <= earlier.keys()
+    except (OSError, ValueError, AttributeError):
+        is_ours = False
+    for path in (folder / "needle.json", folder / "needle.png"):
+        if path.exists() and not is_ours:
+            raise Problem(f"{path} is there already, and is not from this tool; choose another --out")
+
+
 def count(text: str) -> int:
     if not (match := re.fullmatch(r"([1-9][0-9]*)([KM]?)", text.strip().upper())):
         raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 20, 4K or 1M")
@@ -133,7 +145,7 @@ def counts(text: str) -> list[int]:
 
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("weights", help="a checkpoint or weights, or a Hugging Face name or folder")
+    parser.add_argument("weights", help="weights, a run's folder, or a Hugging Face name or folder")
     parser.add_argument("--lengths", type=counts, required=True, help="such as 4K,32K,128K")
     parser.add_argument("--out", type=Path, required=True, help="for needle.json and needle.png")
     parser.add_argument("--depths", type=count, default=5, help="evenly spaced, from the start [5]")
@@ -147,6 +159,7 @@ def main(words: list[str]) -> None:
     add_trainer_flag(parser)
     args, flags = parser.parse_known_args(words)
     args.out.mkdir(parents=True, exist_ok=True)  # now, and not after a long measurement
+    check_replaceable(args.out)
     with tempfile.TemporaryDirectory() as folder:
         result = measure(args, flags, Path(folder))
     with staged(args.out) as partial:

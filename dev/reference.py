@@ -5,7 +5,7 @@ into settings and starting weights; the data, the model and the optimizer are Py
 """
 
 import argparse
-import glob
+import json
 import math
 import os
 import subprocess
@@ -29,27 +29,31 @@ SHARDS = {magic: dtype for magic, _, dtype in (SHARD_16, SHARD_32, MASKED)}
 NO_TARGET = -100  # as PyTorch's cross_entropy has it
 
 
-def starting_point(trainer: str, flags: list[str]) -> tuple[Settings, Tensors]:
-    from_file = any(Path(word.removeprefix("--model=")).suffix == ".safetensors" for word in flags)
+def starting_point(trainer: str, flags: list[str]) -> tuple[Settings, Tensors, list[Path]]:
+    """Returns the settings, the weights and the training files of a run with no step."""
+    model_flag = argparse.ArgumentParser(allow_abbrev=False)
+    model_flag.add_argument("-e", "--model", default="tiny")
+    from_file = Path(model_flag.parse_known_args(flags)[0].model).exists()
     sharp = [] if from_file else ["--init", "sharp"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [trainer, *sharp, *flags, "-x", "0", "-o", folder]
+    with tempfile.TemporaryDirectory() as name:
+        command = [trainer, *sharp, *flags, "-x", "0", "-o", name]
         if subprocess.run(command, stdout=subprocess.DEVNULL).returncode != 0:
             sys.exit(1)
-        return weights.read(Path(folder) / "step_00000000.safetensors")
+        files = json.loads(Path(name, "run_settings.json").read_bytes())["train_files"]
+        paths = [Path(os.fsdecode(weights.original_bytes(line))) for line in files.split("\n")]
+        return *weights.read(weights.newest_checkpoint(Path(name))), paths
 
 
-def read_sequences(s: Settings) -> Any:
+def read_sequences(paths: list[Path], s: Settings) -> Any:
     """Returns (sequences, length + 1) tokens, which all have the marks of a masked shard."""
-    patterns = s["train"].split("\n")
-    paths = [p for x in patterns for p in ([x] if Path(x).exists() else glob.glob(x))]
+    files_are_documents = s["doc-mask"] == s["file-documents"] == "1" and len(paths) > 1
     arrays, any_masked = [], False
-    for path in sorted(paths, key=os.fsencode):
-        data = Path(path).read_bytes()
+    for path in paths:
+        data = path.read_bytes()
         magic = int.from_bytes(data[:4], "little")
         if magic in SHARDS:
             ids = np.frombuffer(data, SHARDS[magic], offset=HEADER_BYTES)
-        elif path.lower().endswith(".bin"):
+        elif path.name.lower().endswith(".bin"):
             ids = np.frombuffer(data, "<u2")
         else:
             text = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
@@ -59,6 +63,9 @@ def read_sequences(s: Settings) -> Any:
             any_masked = True
         else:
             marked[marked == int(s["eot"])] |= STARTS_DOCUMENT
+        is_text = ids.dtype == np.uint8
+        if files_are_documents and is_text and len(ids) and ids[0] != int(s["eot"]):
+            marked[0] |= STARTS_DOCUMENT | NOT_PREDICTED
         arrays.append(marked)
     length = int(s["seq-len"])
     if any_masked:  # a last short sequence is padded, and otherwise it is dropped
@@ -136,6 +143,13 @@ def attention_mask(starts_document: Any, s: Settings) -> Any:
     return seen[None, None]
 
 
+def position_ids(starts_document: Any, s: Settings) -> Any:
+    index = torch.arange(len(starts_document), device=starts_document.device)
+    if s["doc-mask"] == s["doc-positions"] == "1":
+        return index - (index * starts_document).cummax(0).values
+    return index
+
+
 def build_model(s: Settings, tensors: Tensors) -> Any:
     config = weights.to_config(s if s["arch"] == "gpt" else s | {"window": "0"})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
@@ -151,12 +165,17 @@ def build_model(s: Settings, tensors: Tensors) -> Any:
 def summed_loss(model: Any, marked: Any, s: Settings) -> Any:
     tokens = marked % STARTS_DOCUMENT
     targets = tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[1:]
-    mask = attention_mask(marked[:-1] & STARTS_DOCUMENT > 0, s)
-    logits = model(tokens[None, :-1], attention_mask=mask, use_cache=False).logits[0]
+    starts_document = marked[:-1] & STARTS_DOCUMENT > 0
+    logits = model(
+        tokens[None, :-1],
+        attention_mask=attention_mask(starts_document, s),
+        position_ids=position_ids(starts_document, s)[None],
+        use_cache=False,
+    ).logits[0]
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none").double().sum()
 
 
-def run(s: Settings, start: Tensors, steps: int, device: str) -> tuple[Settings, Tensors]:
+def run(s: Settings, start: Tensors, sequences: Any, steps: int, device: str) -> tuple[Settings, Tensors]:
     model = build_model(s, start).to(device)
     named = dict(model.named_parameters())
     matrices, vectors = ([p for p in named.values() if p.ndim == n] for n in (2, 1))
@@ -164,7 +183,7 @@ def run(s: Settings, start: Tensors, steps: int, device: str) -> tuple[Settings,
     optimizer = torch.optim.AdamW(
         groups, betas=(float(s["beta1"]), float(s["beta2"])), weight_decay=0
     )
-    sequences, batch = read_sequences(s), int(s["tokens-per-step"]) // int(s["seq-len"])
+    batch = int(s["tokens-per-step"]) // int(s["seq-len"])
     found, weights_hash = {"precision": "fp32", "steps": str(steps)}, 0
     for tensor in start.values():
         weights_hash = weights.crc(tensor, weights_hash)
@@ -205,17 +224,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--dump-grads", required=True, type=Path, metavar="FILE")
     parser.add_argument("-x", "--steps", type=int, default=1, help="of AdamW [1]")
+    parser.add_argument("-u", "--warmup", type=int, help="steps [as in the trainer]")
     parser.add_argument("--device", default="cpu", help="PyTorch's [cpu]")
     add_trainer_flag(parser)
     args, flags = parser.parse_known_args()
     if args.steps < 1:
         raise Problem("it needs -x 1 or more")
     if args.dump_grads.exists() and args.dump_grads.stat().st_size > 0:
-        with args.dump_grads.open("rb") as file:
-            if b'"gpt_cp_content":"gradients"' not in file.read(16 << 20):
-                raise Problem(f"{args.dump_grads} is there already, and is not a gradient file")
-    settings, start = starting_point(args.trainer, flags)
-    weights.write(args.dump_grads, "gradients", *run(settings, start, args.steps, args.device))
+        try:
+            content = weights.read_settings(args.dump_grads).get("gpt_cp_content")
+        except Problem:
+            content = None
+        if content != "gradients":
+            raise Problem(f"{args.dump_grads} is there already, and is not a gradient file")
+    settings, start, paths = starting_point(args.trainer, flags)
+    # Only this default depends on the number of steps, which was 0 for the trainer.
+    default_warmup = min(args.steps // 10, 1000)
+    settings["warmup"] = str(default_warmup if args.warmup is None else args.warmup)
+    results = run(settings, start, read_sequences(paths, settings), args.steps, args.device)
+    weights.write(args.dump_grads, "gradients", *results)
 
 
 if __name__ == "__main__":

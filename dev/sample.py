@@ -44,7 +44,7 @@ def sample(args: argparse.Namespace, flags: list[str], folder: Path) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", help="a checkpoint or weights, or a Hugging Face name or folder")
+    parser.add_argument("model", help="weights, a run's folder, or a Hugging Face name or folder")
     parser.add_argument("prompt", help="the text, or - to read it from standard input")
     parser.add_argument("--chat", action="store_true", help="make it a user's turn")
     parser.add_argument("--tokenizer", help="[the model's own]")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 import zlib
 from collections.abc import Iterable
@@ -83,9 +84,7 @@ def crc(tensor: Any, start: int = 0) -> int:
 
 def metadata_crc(settings: Settings) -> str:
     pairs = (f"{key}={value}" for key, value in settings.items() if key != "crc32")
-    stray = {0xF700 + byte: 0xDC00 + byte for byte in range(128, 256)}
-    encoded = (pair.translate(stray).encode(errors="surrogateescape") for pair in pairs)
-    return f"{sum(map(zlib.crc32, encoded)) % 2**32:08x}"
+    return f"{sum(zlib.crc32(original_bytes(pair)) for pair in pairs) % 2**32:08x}"
 
 
 def reject_lfs_pointer(path: Path) -> None:
@@ -99,10 +98,23 @@ def listed(items: Iterable[str]) -> str:
     return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if shown[20:] else "")
 
 
+def newest_checkpoint(path: Path) -> Path:
+    """A run's folder stands for its newest checkpoint, and a file for itself."""
+    if not path.is_dir():
+        return path
+    found = [p for p in path.iterdir() if re.fullmatch(r"step_\d{8,}\.safetensors", p.name)]
+    if not found:
+        raise Problem(f"{path} is a folder with no checkpoint")
+    return max(found, key=lambda p: int(p.stem.removeprefix("step_")))
+
+
+def original_bytes(text: str) -> bytes:
+    """In the trainer's JSON, the character U+F700 + N stands for a byte N that is not UTF-8."""
+    stray = {0xF700 + byte: 0xDC00 + byte for byte in range(128, 256)}
+    return text.translate(stray).encode(errors="surrogateescape")
+
+
 def read_settings(path: Path) -> Settings:
-    if path.is_dir():
-        newest = max(path.glob("step_*.safetensors"), default=None)
-        raise Problem(f"{path} is a folder; name a file, such as {newest or 'a checkpoint'}")
     reject_lfs_pointer(path)
     try:
         with safetensors.safe_open(path, "pt") as file:

@@ -45,6 +45,7 @@ typedef struct {
     bool is_gpu;       // known before device_start
     const char* name;  // a GPU's name as CUDA reports it, or "CPU"
     int ranks;         // that share this GPU
+    int64_t memory;    // all the bytes of this GPU or machine, also those in use
 } DeviceInfo;
 
 DeviceInfo device_info(void);

@@ -3,18 +3,15 @@
 // Only one tensor at a time is in host memory, when writing and when reading.
 #include "checkpoint.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
 #include <libgen.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
 enum { FORMAT_VERSION = 1, MAX_HEADER_BYTES = 16 << 20 };
-#define PARTIAL ".partial"  // the suffix of a file that is still being written
 
 static const struct {
     const char* name;
@@ -170,7 +167,7 @@ static Error parse_header(Checkpoint* file, const char* text, int64_t bytes, int
     return bad_entry ? bad_entry : compare_checksum(file, NULL, metadata_checksum(file->metadata));
 }
 
-static Error open_safetensors(Checkpoint* file, const char* path) {
+Error checkpoint_try_open(Checkpoint* file, const char* path) {
     *file = (Checkpoint){.path = text_format("%s", path)};
     int64_t file_bytes;
     Error error = file_open(&file->file, &file_bytes, path);
@@ -231,7 +228,7 @@ int64_t checkpoint_count(const Checkpoint* file, const char* key) {
     return (int64_t)checkpoint_number(file, key);
 }
 
-static void check_content(const Checkpoint* file, Content needed) {
+void checkpoint_check_content(const Checkpoint* file, Content needed) {
     const char* path = file->path;
     const char* content = metadata_get(file->metadata, "gpt_cp_content");
     if (!content) {
@@ -252,8 +249,8 @@ static void check_content(const Checkpoint* file, Content needed) {
 }
 
 void checkpoint_open(Checkpoint* file, const char* path, Content needed) {
-    fail_on(open_safetensors(file, path));
-    check_content(file, needed);
+    fail_on(checkpoint_try_open(file, path));
+    checkpoint_check_content(file, needed);
 }
 
 // Reads a tensor into new memory, which the caller frees, and compares its checksum.
@@ -378,12 +375,23 @@ static void writer_discard(Writer* w) {
     free(w->partial_path);
 }
 
+// It reads only the header, so that it also knows a file whose writer was killed.
+static bool is_gradient_file(FILE* file) {
+    json_t* header = NULL;
+    if (fseeko(file, 8, SEEK_SET) == 0) {
+        header = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL);
+    }
+    const char* content = metadata_get(json_object_get(header, "__metadata__"), "gpt_cp_content");
+    const bool has_gradients = content && strcmp(content, CONTENTS[CONTENT_GRADIENTS].name) == 0;
+    json_decref(header);
+    return has_gradients;
+}
+
 void checkpoint_check_gradient_file(const char* path) {
     if (job.rank == 0) {
-        const char* mark = "\"gpt_cp_content\":\"gradients\"";
         char* partial_path = text_format("%s" PARTIAL, path);
-        file_check_replaceable(path, "gradient file", mark);
-        file_check_replaceable(partial_path, "gradient file", mark);
+        file_check_replaceable(path, "gradient file", is_gradient_file);
+        file_check_replaceable(partial_path, "gradient file", is_gradient_file);
         free(partial_path);
         Writer w = writer_open(path);
         writer_discard(&w);
@@ -462,149 +470,4 @@ void checkpoint_write(const char* path, const Params* params, Content content, j
         writer_commit(&w);
     }
     json_decref(header);
-}
-
-// ---------------------------------------------------------------------------------------------
-// The run's folder
-
-#define CHECKPOINT_NAME "step_%08ld.safetensors"
-
-char* folder_checkpoint_path(const char* dir, int64_t step) {
-    return text_format("%s%s" CHECKPOINT_NAME, dir, dir[strlen(dir) - 1] == '/' ? "" : "/", step);
-}
-
-static int newest_first(const void* a, const void* b) {
-    return (*(const int64_t*)a < *(const int64_t*)b) - (*(const int64_t*)a > *(const int64_t*)b);
-}
-
-// Returns the steps of the files named CHECKPOINT_NAME + `suffix`, newest first, and then -1.
-static int64_t* list_steps(const char* dir, const char* suffix) {
-    struct dirent** entries = NULL;
-    const int files = dir && job.rank == 0 ? scandir(dir, &entries, NULL, NULL) : 0;
-    int64_t* steps = HOST_ALLOC(int64_t, max64(files, 0) + 1);
-    int count = 0;
-    for (int i = 0; i < files; i++) {
-        const char* name = entries[i]->d_name;
-        steps[count] = strtoll(name + strcspn(name, "0123456789"), NULL, 10);
-        char* expected = text_format(CHECKPOINT_NAME "%s", steps[count], suffix);
-        count += strcmp(name, expected) == 0;
-        free(expected);
-        free(entries[i]);
-    }
-    free(entries);
-    qsort(steps, count, sizeof *steps, newest_first);
-    steps[count] = -1;
-    return steps;
-}
-
-int64_t folder_newest_step(const char* dir) {
-    int64_t* steps = list_steps(dir, "");
-    const int64_t newest = steps[0];
-    free(steps);
-    return newest;
-}
-
-// Returns whether rank 0 has found damage, and warns of it. Damage on other ranks ends the job.
-static bool pass_over(Error error) {
-    if (job_max(job.rank == 0 && error) == 0) {
-        fail_on(error);
-        return false;
-    }
-    char* printable = text_printable(error ? error : "", error ? (int64_t)strlen(error) : 0);
-    say("warning: passing over a checkpoint: %s", printable);
-    free(printable);
-    free(error);
-    return true;
-}
-
-void folder_open_checkpoint(Checkpoint* file, const char* dir, int64_t before_step) {
-    int64_t* steps = list_steps(dir, "");
-    const int64_t* next = steps;
-    int64_t step = before_step;
-    char* path = NULL;
-    do {
-        while (*next >= step) {
-            next++;
-        }
-        step = (int64_t)job_max((double)*next);  // the other ranks have -1
-        if (step < 0) {
-            fail("every checkpoint in %s is damaged; restore one, or choose another -o to start "
-                 "again",
-                 dir);
-        }
-        free(path);
-        path = folder_checkpoint_path(dir, step);
-        checkpoint_close(file);
-    } while (pass_over(open_safetensors(file, path)));
-    check_content(file, CONTENT_CHECKPOINT);
-    if (checkpoint_count(file, "step") != step) {
-        fail(
-            "%s holds step %ld, which is not the step in its name; rename it, or move it out of %s",
-            path, checkpoint_count(file, "step"), dir);
-    }
-    free(path);
-    free(steps);
-}
-
-void folder_load_checkpoint(Params* params, Checkpoint* file, const char* dir) {
-    while (pass_over(checkpoint_load(params, file, CONTENT_CHECKPOINT))) {
-        folder_open_checkpoint(file, dir, checkpoint_count(file, "step"));
-    }
-}
-
-// A file that has a checkpoint's name but other contents is the user's, so it stays.
-void folder_prune(const char* dir, int64_t last_step, int64_t keep) {
-    int64_t* steps = list_steps(keep > 0 ? dir : NULL, "");
-    for (const int64_t* step = steps; *step >= 0; step++) {
-        if (*step <= last_step && keep-- <= 0) {
-            char* path = folder_checkpoint_path(dir, *step);
-            Checkpoint file;
-            free(open_safetensors(&file, path));
-            const char* its_step = metadata_get(file.metadata, "step");
-            if (its_step && strtoll(its_step, NULL, 10) == *step) {
-                unlink(path);
-            }
-            checkpoint_close(&file);
-            free(path);
-        }
-    }
-    free(steps);
-}
-
-// These are left by a job that was killed while it saved.
-static void delete_partial_files(const char* dir) {
-    int64_t* steps = list_steps(dir, PARTIAL);
-    for (const int64_t* step = steps; *step >= 0; step++) {
-        char* path = text_format("%s/" CHECKPOINT_NAME PARTIAL, dir, *step);
-        unlink(path);
-        free(path);
-    }
-    free(steps);
-}
-
-// The lock is on the log file. The operating system releases it however the job ends.
-void folder_lock(const char* dir, bool create) {
-    static int lock = -1;
-    if (!dir || job.rank != 0 || lock >= 0) {
-        return;
-    }
-    char* path = text_format("%s/log.jsonl", dir);
-    for (char* slash = path; create && (slash = strchr(slash + 1, '/'));) {  // like mkdir -p
-        *slash = 0;
-        mkdir(path, 0777);
-        *slash = '/';
-    }
-    lock = open(path, O_RDWR | O_CLOEXEC | (create ? O_CREAT : 0), 0666);
-    if (lock < 0 ? create : access(dir, W_OK) != 0) {
-        fail("cannot write in %s: %s; choose another -o", dir, strerror(errno));
-    }
-    free(path);
-    if (lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) != 0) {
-        if (errno == EWOULDBLOCK) {
-            fail("another job is writing to %s; wait for it to end, or choose another -o", dir);
-        }
-        say("warning: %s cannot be locked (%s), so do not start a second job on it", dir,
-            strerror(errno));
-    }
-    delete_partial_files(dir);
 }

@@ -1,10 +1,12 @@
-// Checkpoints, weights and gradients, and the run's folder that holds the checkpoints.
+// Files of checkpoints, weights and gradients.
 //
 // The files are safetensors files of whole fp32 tensors, so any layout, back end and precision can
 // read what any other wrote. docs/reference.md describes the format.
 #pragma once
 
 #include "params.h"
+
+#define PARTIAL ".partial"  // the suffix of a file that is still being written
 
 // A checkpoint is a weights file that also has the optimizer's moments and the run's progress.
 typedef enum { CONTENT_WEIGHTS, CONTENT_CHECKPOINT, CONTENT_GRADIENTS } Content;
@@ -22,6 +24,10 @@ typedef struct {
 // Reads and checks the header, and rejects a file that does not have the `needed` content.
 void checkpoint_open(Checkpoint* file, const char* path, Content needed);
 void checkpoint_close(Checkpoint* file);
+
+// The two halves of checkpoint_open. The file has to be closed also after an error.
+MUST_USE Error checkpoint_try_open(Checkpoint* file, const char* path);
+void checkpoint_check_content(const Checkpoint* file, Content needed);
 
 // A string, a hash, or a count up to 2^30 from the metadata. A missing one ends the job.
 const char* checkpoint_text(const Checkpoint* file, const char* key);
@@ -43,22 +49,3 @@ void checkpoint_write(const char* path, const Params* params, Content content, j
 
 // Ends the job if checkpoint_write could not create this file, or must not replace it.
 void checkpoint_check_gradient_file(const char* path);
-
-// ---------------------------------------------------------------------------------------------
-// The run's folder. Only rank 0 looks at it, and with a NULL folder these do nothing.
-
-// Takes the folder's lock until this process ends. If `create` is false, the folder may be missing.
-void folder_lock(const char* dir, bool create);
-
-char* folder_checkpoint_path(const char* dir, int64_t step);  // the caller frees it
-
-// The step of the newest checkpoint, or -1 if there is none.
-int64_t folder_newest_step(const char* dir);
-
-// All ranks call these. The first opens the newest checkpoint before a step, and the second loads
-// the open one. Where a checkpoint is damaged, they warn and take the one before it.
-void folder_open_checkpoint(Checkpoint* file, const char* dir, int64_t before_step);
-void folder_load_checkpoint(Params* params, Checkpoint* file, const char* dir);
-
-// Of the checkpoints up to `last_step`, deletes all but the newest `keep`. With 0 it keeps all.
-void folder_prune(const char* dir, int64_t last_step, int64_t keep);

@@ -133,6 +133,8 @@ void job_set_threads(int requested);
 // These work on host memory and block until they are done. All ranks call them together.
 void job_reduce_or(void* data, int64_t bytes);  // rank 0 gets the bitwise OR of all ranks' data
 void job_all_gather(void* data, int bytes);     // in place, with `bytes` for each rank
+void job_broadcast(void* data, int bytes);      // from rank 0
+double job_min(double value);
 double job_max(double value);
 void job_max_each(double* values, int count);  // in place
 double job_sum(double value);

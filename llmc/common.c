@@ -57,6 +57,18 @@ void fail(const char* format, ...) {
     exit(1);
 }
 
+void fail_after_saving(const char* format, ...) {
+    if (job.pending_error) {
+        return;
+    }
+    char* message;
+    FORMAT_ARGUMENTS(message, format);
+    if (!job.can_save) {
+        fail("%s", message);
+    }
+    job.pending_error = message;
+}
+
 // The ranks of a machine wait in turn, so that one message is printed: the launcher ends the other
 // ranks within two seconds of the first exit.
 void fail_without_mpi(const char* format, ...) {
@@ -244,10 +256,20 @@ const char* metadata_get(const json_t* metadata, const char* key) {
 // ---------------------------------------------------------------------------------------------
 // Files
 
-static void on_bus_error(int number) {
+// A mapped file has lost a page. A page of zeros takes its place, so that the run gets as far as
+// saving. The step that read it is abandoned.
+static void on_bus_error(int number, siginfo_t* info, void* context) {
+    static const char message[] =
+        "a data file was cut short or lost while the run was reading it; restore it, and resume";
     (void)number;
-    fail_without_mpi("a data file was cut short or lost while the run was reading it; restore it, "
-                     "and resume");
+    (void)context;
+    const uintptr_t page_bytes = getpagesize();
+    char* page = (char*)info->si_addr - (uintptr_t)info->si_addr % page_bytes;
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    if (!job.can_save || mmap(page, page_bytes, PROT_READ, flags, -1, 0) == MAP_FAILED) {
+        fail_without_mpi("%s", message);
+    }
+    job.pending_error = message;
 }
 
 typedef struct {
@@ -284,27 +306,21 @@ void file_check_unused(const char* path, const char* kind) {
     }
 }
 
-void file_check_replaceable(const char* path, const char* kind, const char* mark) {
-    enum { HEADER_BYTES = 16 << 20 };
+void file_check_replaceable(const char* path, const char* kind, FileTest* is_earlier_output) {
     file_check_unused(path, kind);
     struct stat info;
     if (stat(path, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size == 0) {
         return;
     }
     FILE* file = fopen(path, "rb");
-    char* start = host_alloc(HEADER_BYTES);
-    const size_t bytes = file ? fread(start, 1, HEADER_BYTES, file) : 0;
-    if (!memmem(start, bytes, mark, strlen(mark))) {
+    if (!file || !is_earlier_output(file)) {
         fail("%s is there already, and is not a %s; remove it, or choose another name", path, kind);
     }
-    if (file) {
-        fclose(file);
-    }
-    free(start);
+    fclose(file);
 }
 
-FILE* file_create(const char* path, const char* kind, const char* mark) {
-    file_check_replaceable(path, kind, mark);
+FILE* file_create(const char* path, const char* kind, FileTest* is_earlier_output) {
+    file_check_replaceable(path, kind, is_earlier_output);
     FILE* file = fopen(path, "w");
     if (!file) {
         fail("cannot write %s: %s", path, strerror(errno));
@@ -348,7 +364,8 @@ Error file_map(MappedFile* file, const char* path) {
     if (data == MAP_FAILED) {
         return text_format("cannot map %s into memory: %s", path, strerror(errno));
     }
-    sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error}, NULL);
+    const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    sigaction(SIGBUS, &action, NULL);
     *file = (MappedFile){data, bytes};
     return NULL;
 }

@@ -121,6 +121,8 @@ typedef struct {
     int rank, size;
     int local_rank, local_size;               // among the ranks on this machine
     void (*on_failure)(const char* message);  // reports the message and ends every rank
+    bool can_save;                            // the run has begun, and it saves if it has to stop
+    const char* volatile pending_error;       // from fail_after_saving
 } Job;
 
 extern Job job;  // filled in by job_start
@@ -131,7 +133,11 @@ void say(const char* format, ...) PRINTF_LIKE(1);
 // Ends every rank with status 1. Any set of ranks may call it, and only one of them prints.
 void fail(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
 
-// The same for a thread that must not call MPI: this rank exits, and the launcher ends the others.
+// For an error that leaves the weights intact. In a run that can save, this only records the
+// message and returns. The ranks then abandon the step, save the one before it, and fail.
+void fail_after_saving(const char* format, ...) PRINTF_LIKE(1);
+
+// As `fail`, for a thread that must not call MPI: this rank exits, and the launcher ends the rest.
 void fail_without_mpi(const char* format, ...) PRINTF_LIKE(1) __attribute__((noreturn));
 
 void print_error(const char* message);
@@ -156,6 +162,7 @@ void* host_resize(void* memory, int64_t bytes) __attribute__((returns_nonnull));
 typedef struct {
     char* base;
     int64_t used;
+    int64_t x_bytes;  // the size of floatX, which --plan may count for another build
 } Arena;
 
 // Temporary buffers of the forward pass and those of the backward pass share the same memory.
@@ -171,6 +178,7 @@ static inline void* arena_alloc(Arena* arena, int64_t bytes) {
 
 // Returns `count` elements of `type`, or NULL if the count is 0.
 #define ALLOC(arena, type, count) ((type*)arena_alloc(arena, (int64_t)sizeof(type) * (count)))
+#define ALLOC_X(arena, count) ((floatX*)arena_alloc(arena, (arena)->x_bytes * (count)))
 
 // ---------------------------------------------------------------------------------------------
 // Text and files
@@ -214,10 +222,11 @@ MUST_USE Error file_open(FILE** file, int64_t* bytes, const char* path);
 void file_add_to_used(int descriptor);
 void file_check_unused(const char* path, const char* kind);
 
-// An output also replaces only an empty file, or an earlier output of its own kind. Such a file is
-// recognized by `mark`, a string that every file of that kind has near its start.
-void file_check_replaceable(const char* path, const char* kind, const char* mark);
-FILE* file_create(const char* path, const char* kind, const char* mark);  // checks, and opens it
+// An output also replaces only an empty file, or one that `is_earlier_output` reads and accepts.
+// file_create makes that check, and opens the file.
+typedef bool FileTest(FILE* file);
+void file_check_replaceable(const char* path, const char* kind, FileTest* is_earlier_output);
+FILE* file_create(const char* path, const char* kind, FileTest* is_earlier_output);
 
 // Call it before any file is opened. A closed stream would give its descriptor to the next file,
 // and messages would then be written into that file.

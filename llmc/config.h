@@ -5,6 +5,7 @@
 #include "common.h"
 
 #define MAX_TOKENS (1 << 30)  // in a micro-batch, so that a token's index fits in 32 bits
+#define MAX_ROPE_FACTOR 1e9
 
 enum { UNSET = -1 };  // a number whose default depends on other settings, until it is computed
 
@@ -16,7 +17,7 @@ enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD };
 enum { SCHEME_RING, SCHEME_ULYSSES, SCHEME_MEGATRON, SCHEME_BALANCED };
 enum { CP_COMM_ALL_GATHER, CP_COMM_P2P };
 
-// What differs between architectures. An --arch is one row of these values, in options.c.
+// What differs between architectures. An --arch is one row of these values, in config.c.
 typedef struct {
     bool rms_norm;           // instead of LayerNorm
     bool gated_mlp;          // SwiGLU instead of GELU
@@ -37,8 +38,8 @@ typedef struct {
 } ModelConfig;
 
 typedef struct {
-    const char *train, *val;  // paths or globs, separated by newlines
-    int64_t shuffle, doc_mask, eot;
+    const char *train, *val;  // files, folders or globs, separated by newlines
+    int64_t shuffle, unique_files, doc_mask, eot, file_documents, doc_positions;
     int64_t batch, seq_len, tokens_per_step;
 } DataConfig;
 
@@ -58,9 +59,12 @@ typedef struct {
 } DeviceConfig;
 
 typedef struct {
-    const char *dir, *dump_grads, *trace;
+    const char* dir;   // NULL until a run without -o makes its folder
+    bool never_saves;  // as under -o none or --eval
+    const char *dump_grads, *trace;
     int64_t resume, checkpoint_every, keep, val_every, val_batches;
-    double checkpoint_minutes, max_minutes;
+    double checkpoint_minutes;  // negative for automatic checkpoints
+    double max_minutes;
 } OutputConfig;
 
 typedef struct {
@@ -75,6 +79,9 @@ typedef struct {
     double gpu_memory, gpu_tflops, link_gbs, network_gbs;
 } PlanConfig;
 
+// Where a flag's value comes from. It is inherited from a preset or from a file.
+typedef enum { ORIGIN_DEFAULT, ORIGIN_INHERITED, ORIGIN_GIVEN } Origin;
+
 typedef struct {
     ModelConfig model;
     DataConfig data;
@@ -88,8 +95,9 @@ typedef struct {
     const char *source, *reference;  // -e, which is a preset or a file, and --reference
     int64_t seed, eval, help, version;
 
-    bool is_test;   // the program is test_gpt_cp
-    bool* given;    // for each flag of the table, whether it was on the command line
+    bool is_test;     // the program is test_gpt_cp
+    int64_t x_bytes;  // the size of floatX, in this build or in the one that --plan describes
+    Origin* origins;  // for each flag of the table
     char* command;  // the command line for a shell, without the flags that --plan takes or chooses
 } Config;
 
@@ -116,13 +124,20 @@ static inline bool uses_all_gather(const ParallelConfig* p) {
 // Starts from the defaults. Returns false if it has only printed --help or --version.
 bool options_parse(Config* config, char** argv, bool is_test);
 
-bool options_given(const Config* config, const char* name);
-ShortText options_text(const Config* config, const char* name);             // of a number or a word
-void options_default(Config* config, const char* name, const char* value);  // unless it was given
+bool options_given(const Config* config, const char* name);       // on the command line
+bool options_is_default(const Config* config, const char* name);  // neither given nor inherited
+ShortText options_text(const Config* config, const char* name);   // of a number or a word
+
+// Sets a flag from its text, unless it was given.
+MUST_USE Error options_set(Config* config, const char* name, const char* value);
+
+// Changes only the value, also that of a given flag. Returns whether the text is a valid one.
+bool options_read(Config* config, const char* name, const char* value);
 
 // These return NULL and false for a name that is not a preset's.
 json_t* options_preset(const char* name);  // as a file's metadata would have it
 bool options_apply_preset(Config* config);
+char* options_preset_names(void);  // the caller frees it
 
 // Adds the settings that define the run to a file's metadata. With `all`, it also adds those that
 // do not, such as the parallel layout.
@@ -136,15 +151,19 @@ MUST_USE Error options_inherit(Config* config, const json_t* metadata, const cha
 // Rejects a preset or a file whose model has another shape than the run's.
 MUST_USE Error options_match_shape(const Config* config, const json_t* source);
 
+// A gradient file may be from a release with other defaults. So the check takes that file's values
+// for the flags whose defaults have changed.
+MUST_USE Error options_inherit_changed_defaults(Config* config, const json_t* metadata);
+
 // Rejects a reference run whose settings would give other gradients, or other later steps.
 MUST_USE Error options_match_reference(const Config* config, const json_t* metadata,
                                        const char* path);
 
 // ---------------------------------------------------------------------------------------------
-// Validating them (options.c). These also compute the settings that are still UNSET.
+// Validating them (config.c). These also compute the settings that are still UNSET.
 
-MUST_USE Error options_check_unused(const Config* config);
-int64_t default_loss_chunk(const ModelConfig* model, bool on_gpu);
+bool architecture_has_rope(int64_t arch);
+MUST_USE Error config_check_unused(const Config* config);
 
 // `trained_length` is the longest sequence that the weights were trained on, or 0 for new weights.
 MUST_USE Error model_config_resolve(ModelConfig* model, int64_t seq_len, int64_t trained_length);

@@ -90,8 +90,24 @@ typedef struct {
 // Both of its lists are allocated as needed. The caller frees them.
 void balanced_find_keys(Exchange* exchange, const Layout* layout, Shards shards, Mask mask, int me);
 
+// What the bytes that a scheme sends depend on, besides the shapes.
+typedef struct {
+    int64_t x_bytes;     // the size of floatX
+    bool with_backward;  // or else there is only the forward pass
+} Passes;
+
+// For one element of K or V that another rank attends to: its owner sends it in each pass, and
+// that rank returns its gradient in fp32.
+static inline int64_t kv_element_bytes(Passes passes) {
+    return (passes.with_backward ? 2 : 1) * passes.x_bytes;
+}
+
+static inline int64_t dkv_element_bytes(Passes passes) {
+    return passes.with_backward ? (int64_t)sizeof(float) : 0;
+}
+
 // The bytes that this rank sends, over those that it would send in a ring.
-double balanced_share_sent(const Exchange* exchange, int ranks);
+double balanced_share_sent(const Exchange* exchange, int ranks, Passes passes);
 
 // ---------------------------------------------------------------------------------------------
 // What the model calls
@@ -187,10 +203,10 @@ void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer
 void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const floatX* out,
                            const CpLayer* layer);
 
-// The bytes that this rank sends for one layer, forward and backward. `scatters` is the number of
-// calls to cp_scatter_heads.
-int64_t ring_bytes_sent(const ContextParallel* cp);
-int64_t ulysses_bytes_sent(const ContextParallel* cp, int scatters);
+// The bytes that this rank sends for one layer. `scatters` is the number of calls to
+// cp_scatter_heads.
+int64_t ring_bytes_sent(const ContextParallel* cp, Passes passes);
+int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatters);
 
 // ---------------------------------------------------------------------------------------------
 // Between the files of cp/

@@ -3,8 +3,6 @@
 // file is text whose tokens are its bytes.
 #include "data.h"
 
-#include <errno.h>
-#include <glob.h>
 #include <jansson.h>
 #include <libgen.h>
 #include <unistd.h>
@@ -20,7 +18,7 @@ static bool open_shard(TokenFile* f) {
     enum { HEADER_BYTES = 1024, SHARD_16 = 20240520, SHARD_32 = 20240801, MASKED = 20261225 };
     enum { LLMC_MODEL = 20240326, LLMC_TOKENIZER = 20240328 };
     struct {
-        uint32_t magic, version, tokens, packed_length;
+        uint32_t magic, version, tokens, packed_length, crc;
     } header = {0};
     memcpy(&header, f->file.data, min64(f->file.bytes, sizeof header));
     if (header.magic == LLMC_MODEL || header.magic == LLMC_TOKENIZER) {
@@ -46,6 +44,7 @@ static bool open_shard(TokenFile* f) {
     }
     f->masked = header.magic == MASKED;
     f->packed_length = f->masked ? header.packed_length : 0;
+    f->crc = header.crc;
     f->tokens += HEADER_BYTES;
     return true;
 }
@@ -163,63 +162,33 @@ static void open_token_file(TokenFile* f) {
 // ---------------------------------------------------------------------------------------------
 // Token streams
 
-// A pattern that is also a file's name means that file, even if it has a * in it.
-static Error add_matching_files(TokenStream* stream, const char* patterns) {
-    char* list = text_format("%s", patterns);
-    Error missing = NULL;
-    for (char* rest = list; rest && !missing;) {
-        const char* pattern = strsep(&rest, "\n");
-        glob_t found = {0};
-        const bool literal = access(pattern, F_OK) == 0 || errno == EACCES;
-        if (!literal && glob(pattern, GLOB_NOSORT | GLOB_TILDE, NULL, &found) != 0) {
-            missing =
-                text_format(strpbrk(pattern, "*?[") ? "no file matches %s"
-                                                    : "cannot open %s: No such file or directory",
-                            pattern);
-        }
-        const int count = literal ? 1 : (int)found.gl_pathc;
-        stream->files = HOST_RESIZE(stream->files, TokenFile, stream->file_count + count);
-        for (int i = 0; i < count; i++) {
-            const char* path = literal ? pattern : found.gl_pathv[i];
-            stream->files[stream->file_count++] = (TokenFile){text_format("%s", path)};
-        }
-        globfree(&found);
-    }
-    free(list);
-    return missing;
-}
-
-static int compare_paths(const void* a, const void* b) {
-    return strcmp(((const TokenFile*)a)->path, ((const TokenFile*)b)->path);
-}
-
 // Linux limits the number of a process's mappings, and libraries and threads need some too.
-static void check_file_count(const TokenStream* stream) {
+static void check_file_count(const FileList* list) {
     double limit = INFINITY;
     read_numbers(&limit, 1, "/proc/sys/vm/max_map_count");
-    if (stream->file_count > limit - 1000) {
+    if (list->count > limit - 1000) {
         fail("%d files (%s and more) are too many to map into memory, as vm.max_map_count is %.0f; "
              "join them into shards with data/prepare.py",
-             stream->file_count, stream->files[0].path, limit);
+             list->count, list->files[0].path, limit);
     }
 }
 
-Error tokens_open(TokenStream* stream, const char* patterns) {
-    *stream = (TokenStream){0};
-    Error missing = patterns ? add_matching_files(stream, patterns) : NULL;
-    if (missing || !stream->files) {
-        return missing;
+TokenStream tokens_open(const FileList* list) {
+    if (list->count == 0) {
+        return (TokenStream){0};
     }
-    qsort(stream->files, stream->file_count, sizeof(TokenFile), compare_paths);
-    check_file_count(stream);
-
-    for (TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
+    check_file_count(list);
+    TokenStream stream = {HOST_ALLOC(TokenFile, list->count), list->count};
+    for (int i = 0; i < list->count; i++) {
+        TokenFile* f = &stream.files[i];
+        f->path = text_format("%s", list->files[i].path);
         open_token_file(f);
-        f->range.first = stream->count;
-        stream->count += f->range.count;
-        stream->masked |= f->masked;
+        f->range.first = stream.count;
+        stream.count += f->range.count;
+        stream.masked |= f->masked;
+        stream.packed_length = max64(stream.packed_length, f->packed_length);
     }
-    return NULL;
+    return stream;
 }
 
 TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab) {
@@ -237,6 +206,22 @@ void tokens_close(TokenStream* stream) {
     }
     free(stream->files);
     free(stream->eot_conflict);
+    *stream = (TokenStream){0};
+}
+
+uint64_t tokens_checksum(const TokenStream* stream) {
+    int64_t bytes_to_read = 4LL << 30;
+    uint64_t crc = 0;
+    for (const TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
+        const int64_t bytes = f->range.count * f->token_bytes;
+        if (bytes <= bytes_to_read) {
+            crc = crc32_z(crc, f->tokens, bytes);
+            bytes_to_read -= bytes;
+        } else {
+            crc = crc32_combine(crc, f->crc, bytes);
+        }
+    }
+    return crc;
 }
 
 // The file that has token number `index`, by binary search.
@@ -253,31 +238,39 @@ static const TokenFile* file_at(const TokenStream* stream, int64_t index) {
     return &stream->files[low];
 }
 
-static uint32_t marked_token(const TokenFile* f, int64_t at, int64_t vocab, int64_t eot) {
+static uint32_t marked_token(const TokenFile* f, int64_t at, int64_t vocab, DocumentRule rule) {
     const uint32_t stored = f->token_bytes == 1   ? f->tokens[at]
                             : f->token_bytes == 2 ? ((const uint16_t*)f->tokens)[at]
                                                   : ((const uint32_t*)f->tokens)[at];
     const int64_t token = f->masked ? stored & TOKEN_BITS : stored;
     if (token >= vocab) {
-        fail("%s: token %ld at offset %ld is outside the vocabulary of %ld; give the tokenizer's "
-             "size with --vocab (GPT-2's is 50257), or a model that has it",
-             f->path, token, at, vocab);
+        fail_after_saving(
+            "%s: token %ld at offset %ld is outside the vocabulary of %ld; give the "
+            "tokenizer's size with --vocab (GPT-2's is 50257), or a model that has it",
+            f->path, token, at, vocab);
+        return 0;
     }
     if (f->masked) {
-        return eot < 0 ? stored & ~STARTS_DOCUMENT : stored;
+        return rule.eot < 0 ? stored & ~STARTS_DOCUMENT : stored;
     }
-    return token == eot ? stored | STARTS_DOCUMENT : stored;
+    if (token == rule.eot) {
+        return stored | STARTS_DOCUMENT;
+    }
+    if (rule.per_file && at == 0 && f->token_bytes == 1) {  // the file before it cannot predict it
+        return stored | STARTS_DOCUMENT | NOT_PREDICTED;
+    }
+    return stored;
 }
 
-// Reads any file as if it were a masked shard: in the others, `eot` starts a document. With a
-// negative `eot`, no token does. After the stream's end come tokens that are not predicted.
+// Reads any file as if it were a masked shard. After the stream's end come tokens that are not
+// predicted.
 static void read_marked(uint32_t* marked, const TokenStream* stream, int64_t first, int64_t count,
-                        int64_t eot) {
+                        DocumentRule rule) {
     int64_t i = 0;
     while (i < count && first + i < stream->count) {
         const TokenFile* f = file_at(stream, first + i);
         for (int64_t at = first + i - f->range.first; at < f->range.count && i < count; at++) {
-            marked[i++] = marked_token(f, at, stream->vocab, eot);
+            marked[i++] = marked_token(f, at, stream->vocab, rule);
         }
     }
     for (; i < count; i++) {
@@ -287,7 +280,7 @@ static void read_marked(uint32_t* marked, const TokenStream* stream, int64_t fir
 
 void tokens_read(int32_t* tokens, const TokenStream* stream, int64_t first, int64_t count) {
     assert(first >= 0 && first + count <= stream->count);
-    read_marked((uint32_t*)tokens, stream, first, count, -1);
+    read_marked((uint32_t*)tokens, stream, first, count, (DocumentRule){.eot = -1});
     for (int64_t i = 0; i < count; i++) {
         tokens[i] &= (int32_t)TOKEN_BITS;
     }
@@ -450,14 +443,14 @@ static void fill_sequence(Batch* batch, int64_t sequence, const uint32_t* marked
 // ---------------------------------------------------------------------------------------------
 // The data loader
 
-static StreamStats stream_stats(const TokenStream* stream, int64_t length, int64_t eot) {
+static StreamStats stream_stats(const TokenStream* stream, int64_t length, DocumentRule rule) {
     enum { CHUNKS = 256, CHUNK = 1 << 14 };
     StreamStats stats = {.hash = hash64(0, stream->count)};
     uint32_t marked[CHUNK + 1];
     for (int64_t chunk = 0; chunk < CHUNKS; chunk++) {
         const int64_t first = stream->count * chunk / CHUNKS;
         const int64_t count = min64(CHUNK, stream->count * (chunk + 1) / CHUNKS - first);
-        read_marked(marked, stream, first, count + 1, eot);
+        read_marked(marked, stream, first, count + 1, rule);
         for (int64_t i = 0; i < count; i++) {
             // Packed shards are padded with documents of one token. A document at the start of a
             // sequence does not divide it. Neither kind is counted.
@@ -497,11 +490,6 @@ static void check_masked_shards(const TokenStream* stream, const DataConfig* con
             "data/prepare.py --pack %ld keeps each one whole",
             unpacked->path, config->seq_len);
     }
-    if (stream->masked && !config->doc_mask) {
-        say("warning: without --doc-mask, the documents of %s attend to the others before them in "
-            "their sequence",
-            flag);
-    }
 }
 
 static DataLoader make_loader(TokenStream stream, const DataConfig* config, const char* flag) {
@@ -510,9 +498,12 @@ static DataLoader make_loader(TokenStream stream, const DataConfig* config, cons
     }
     check_masked_shards(&stream, config, flag);
     const int64_t length = config->seq_len;
-    const int64_t eot = config->doc_mask ? config->eot : -1;
-    const DataLoader loader = {stream, stream_stats(&stream, length, eot), length,
-                               ceil_div(stream.count - 1, length), eot};
+    DocumentRule rule = {.eot = -1};
+    if (config->doc_mask) {
+        rule = (DocumentRule){config->eot, config->file_documents && stream.file_count > 1};
+    }
+    const DataLoader loader = {stream, stream_stats(&stream, length, rule), length,
+                               ceil_div(stream.count - 1, length), rule};
     const double hash = (double)(loader.stats.hash >> 12);  // exact as a double
     if (hash != job_sum(job.rank == 0 ? hash : 0)) {
         fail("the data of %s (%ld tokens, starting in %s) is not the same as on rank 0; every "
@@ -578,7 +569,7 @@ int64_t dataloader_sequence_start(const DataLoader* loader, int64_t n) {
 
 void dataloader_read(uint32_t* marked, const DataLoader* loader, int64_t n) {
     const int64_t start = dataloader_sequence_start(loader, n);
-    read_marked(marked, &loader->stream, start, loader->length + 1, loader->eot);
+    read_marked(marked, &loader->stream, start, loader->length + 1, loader->documents);
 }
 
 void dataloader_fill(Batch* batch, const DataLoader* loader, int64_t first, int64_t end) {
@@ -594,10 +585,11 @@ void dataloader_fill(Batch* batch, const DataLoader* loader, int64_t first, int6
     free(marked);
 }
 
-// Only masked shards have to be read for this.
+// The tokens have to be read for this only if they have marks.
 int64_t dataloader_count_targets(const DataLoader* loader, int64_t first, int64_t end) {
     const TokenStream* stream = &loader->stream;
-    uint32_t* marked = stream->masked ? HOST_ALLOC(uint32_t, loader->length + 1) : NULL;
+    uint32_t* marked =
+        dataloader_has_marks(loader) ? HOST_ALLOC(uint32_t, loader->length + 1) : NULL;
     int64_t targets = 0;
     for (int64_t n = first; n < end; n++) {
         if (!marked) {
@@ -619,7 +611,10 @@ uint64_t dataloader_checksum(const DataLoader* loader, int64_t first, int64_t en
     uint32_t* marked = HOST_ALLOC(uint32_t, count);
     uint64_t crc = 0;
     for (int64_t n = first; n < end; n++) {
-        read_marked(marked, &loader->stream, dataloader_sequence_start(loader, n), count, -1);
+        dataloader_read(marked, loader, n);
+        for (int64_t i = 0; i < count; i++) {
+            marked[i] &= ~STARTS_DOCUMENT;
+        }
         crc = crc32_z(crc, (const Bytef*)marked, count * sizeof(uint32_t));
     }
     free(marked);

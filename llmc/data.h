@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config.h"
+#include "file_list.h"
 
 // ---------------------------------------------------------------------------------------------
 // Several files as one stream of tokens
@@ -19,24 +20,28 @@ typedef struct {
     Range range;  // its tokens' indices in the stream
     bool masked;
     int64_t packed_length;  // no document crosses a multiple of this; 0 if it is not packed
+    uint32_t crc;           // of its tokens' bytes, from its header; 0 if that has none
 } TokenFile;
 
 typedef struct {
     TokenFile* files;
     int file_count;
     int64_t count, vocab;
-    bool masked;         // at least one of the files is
-    Error eot_conflict;  // found by tokenizer_add_stream; it only matters with --doc-mask
+    bool masked;            // at least one of the files is
+    int64_t packed_length;  // the largest of the files'
+    Error eot_conflict;     // found by tokenizer_add_stream; it only matters with --doc-mask
 } TokenStream;
 
-// `patterns` are paths or globs, one per line, or NULL for an empty stream. The files are sorted by
-// the bytes of their paths. The caller sets `vocab`. The error is for a pattern that matches no
-// file; a file that cannot be used ends the job.
-Error tokens_open(TokenStream* stream, const char* patterns);
+// The caller sets `vocab`. A file that cannot be used ends the job.
+TokenStream tokens_open(const FileList* list);
 TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab);  // takes ownership
 void tokens_close(TokenStream* stream);
 
-// Reads tokens without their marks. A token outside the vocabulary ends the job.
+// The CRC-32 of the bytes of all tokens. Only the first 4 GiB are read: a file after those counts
+// by the checksum in its header, if it has one.
+uint64_t tokens_checksum(const TokenStream* stream);
+
+// Reads tokens without their marks. A token outside the vocabulary calls fail_after_saving.
 void tokens_read(int32_t* tokens, const TokenStream* stream, int64_t first, int64_t count);
 
 // ---------------------------------------------------------------------------------------------
@@ -94,12 +99,18 @@ typedef struct {
     uint64_t hash;         // of those tokens and the stream's length
 } StreamStats;
 
+// What starts a document, in the files that are not masked shards.
+typedef struct {
+    int64_t eot;    // negative without --doc-mask, which also ignores the marks of masked shards
+    bool per_file;  // so does each text file
+} DocumentRule;
+
 typedef struct {
     TokenStream stream;
     StreamStats stats;
     int64_t length;     // of a sequence
     int64_t sequences;  // in an epoch
-    int64_t eot;        // negative without --doc-mask
+    DocumentRule documents;
     bool shuffle;
     uint64_t seed;
 } DataLoader;
@@ -108,6 +119,11 @@ typedef struct {
 // ranks call these together.
 DataLoader dataloader_for_training(TokenStream stream, const DataConfig* config, uint64_t seed);
 DataLoader dataloader_for_validation(TokenStream stream, const DataConfig* config);
+
+// Whether the tokens alone do not tell the documents and the targets.
+static inline bool dataloader_has_marks(const DataLoader* loader) {
+    return loader->stream.masked || loader->documents.per_file;
+}
 
 // The index in the stream at which sequence number n starts.
 int64_t dataloader_sequence_start(const DataLoader* loader, int64_t n);

@@ -197,6 +197,8 @@ void job_start(void) {
 int job_finish(int status) { return status; }
 void job_reduce_or(void* data, int64_t bytes) { (void)data, (void)bytes; }
 void job_all_gather(void* data, int bytes) { (void)data, (void)bytes; }
+void job_broadcast(void* data, int bytes) { (void)data, (void)bytes; }
+double job_min(double value) { return value; }
 double job_max(double value) { return value; }
 void job_max_each(double* values, int count) { (void)values, (void)count; }
 double job_sum(double value) { return value; }
@@ -290,6 +292,14 @@ void job_all_gather(void* data, int bytes) {
     }
 }
 
+void job_broadcast(void* data, int bytes) {
+    if (job.size > 1) {
+        MPI_Request request;
+        MPI_Ibcast(data, bytes, MPI_BYTE, 0, MPI_COMM_WORLD, &request);
+        sleep_until_done(&request);
+    }
+}
+
 void job_reduce_or(void* data, int64_t bytes) {
     job_barrier();
     for (int64_t at = 0; job.size > 1 && at < bytes; at += CHUNK_BYTES) {
@@ -310,6 +320,11 @@ static void reduce_numbers(double* values, int count, MPI_Op op) {
 
 void job_max_each(double* values, int count) {
     reduce_numbers(values, count, MPI_MAX);
+}
+
+double job_min(double value) {
+    reduce_numbers(&value, 1, MPI_MIN);
+    return value;
 }
 
 double job_max(double value) {

@@ -1,11 +1,11 @@
-// The table of flags, and what it drives: the command line, --help, the settings that a checkpoint
-// stores, and their validation.
+// The table of flags, and what it drives: the command line, --help, and the settings that a
+// checkpoint stores.
 #include <ctype.h>
 #include <jansson.h>
 #include <stddef.h>
 
+#include "backend.h"
 #include "config.h"
-#include "cp.h"
 
 // ---------------------------------------------------------------------------------------------
 // The table
@@ -32,8 +32,6 @@ typedef enum {
     KEPT,     // --resume inherits it
 } Role;
 
-// A file that lacks a flag was written before the flag existed, and is read as having its default.
-// So the default of a new flag must give the old behaviour.
 typedef struct {
     const char* name;
     char letter;
@@ -42,8 +40,12 @@ typedef struct {
     Role role;
     const char* argument;
     double min, max;
-    const char* default_value;  // in parentheses if it is computed from other settings
+    const char* default_value;  // for new runs; in parentheses if it depends on other settings
     const char* help;
+
+    // The value for a stored file that lacks the flag, which is what the trainer did when that
+    // file was written. It is needed only if it is not the default.
+    const char* if_missing;
 } Flag;
 
 #define AT(field) offsetof(Config, field)
@@ -51,21 +53,30 @@ typedef struct {
 // clang-format off
 static const Flag FLAGS[] = {
     {.help = "Data"},
-    {"train", 'i', PATHS, AT(data.train), KEPT, "GLOB", 0, 0, "(required)",
-        "training data: token shards (*.bin), or text read as bytes"},
-    {"val", 'j', PATHS, AT(data.val), KEPT, "GLOB", 0, 0, "(none)", "validation data"},
+    {"train", 'i', PATHS, AT(data.train), KEPT, "PATH...", 0, 0, "(required)",
+        "training data: token shards, texts read as bytes, or their folder"},
+    {"val", 'j', PATHS, AT(data.val), KEPT, "PATH...", 0, 0, "(the val shards in the folder of -i)",
+        "validation data"},
+    {"unique-files", 0, CHOICE, AT(data.unique_files), FIXED, "0|1", 0, 0, "1",
+        "read each file once, and leave the files of -j out of -i", .if_missing = "0"},
     {"shuffle", 0, CHOICE, AT(data.shuffle), FIXED, "0|1", 0, 0, "1",
         "shuffle the sequences in each epoch"},
-    {"doc-mask", 0, SWITCH, AT(data.doc_mask), FIXED, "", 0, 1, "0",
-        "a token attends only to its own document"},
-    {"eot", 0, INTEGER, AT(data.eot), FIXED, "ID", 0, 1 << 24, "(the tokenizer's, else 50256 or 0)",
+    {"doc-mask", 0, SWITCH, AT(data.doc_mask), CONTEXT, "", 0, 1,
+        "(on for masked shards, else as in -e FILE)",
+        "a token attends only to its own document", .if_missing = "0"},
+    {"eot", 0, INTEGER, AT(data.eot), FIXED, "ID", 0, 1 << 24,
+        "(that of -e FILE or of the tokenizer, else 50256 or 0)",
         "the token that starts a document"},
+    {"file-documents", 0, CHOICE, AT(data.file_documents), FIXED, "0|1", 0, 0, "1",
+        "under --doc-mask, each text file also starts a document", .if_missing = "0"},
+    {"doc-positions", 0, CHOICE, AT(data.doc_positions), FIXED, "0|1", 0, 0, "1",
+        "under --doc-mask, positions count from the document's start", .if_missing = "0"},
     {"tokenizer", 0, TEXT, AT(sample.tokenizer), KEPT, "FILE", 0, 0, "(the one beside the shards)",
         "an llm.c tokenizer file, to print samples as text"},
 
     {.help = "Model"},
     {"model", 'e', TEXT, AT(source), UNSAVED, "PRESET|FILE", 0, 0, "tiny",
-        "tiny, d6, d12, d24, d36, d48, or weights to start from"},
+        "a preset (see below), or weights or a run's folder to start from"},
     {"arch", 0, CHOICE, AT(model.arch), SHAPE, "gpt|gpt2|llama|qwen2|qwen3", 0, 0, "gpt",
         "gpt2 learns positions; llama and qwen have RMSNorm and SwiGLU"},
     {"layers", 0, INTEGER, AT(model.layers), SHAPE, "N", 1, 1024, "(the preset's; tiny 2)",
@@ -89,9 +100,10 @@ static const Flag FLAGS[] = {
     {"norm-eps", 0, REAL, AT(model.norm_eps), SHAPE, "X", 1e-30, 1, "1e-5", "the norms' epsilon"},
     {"rope-theta", 0, REAL, AT(model.rope_theta), CONTEXT, "X", 1, 1e15, "10000", "RoPE's base"},
     {"rope-scaling", 0, CHOICE, AT(model.rope_scaling), CONTEXT, "none|linear|llama3|yarn", 0, 0,
-        "none", "lower RoPE's frequencies, to extend the context"},
-    {"rope-factor", 0, REAL, AT(model.rope_factor), CONTEXT, "X", 1, 1e9, "1",
-        "the factor of --rope-scaling"},
+        "(yarn to train beyond the length of -e FILE, else none)",
+        "lower RoPE's frequencies, to extend the context", .if_missing = "none"},
+    {"rope-factor", 0, REAL, AT(model.rope_factor), CONTEXT, "X", 1, MAX_ROPE_FACTOR,
+        "(-t / the length of -e FILE)", "the factor of --rope-scaling", .if_missing = "1"},
     {"rope-length", 0, TOKENS, AT(model.rope_length), CONTEXT, "N", 0, MAX_TOKENS,
         "(that of -e FILE, else 8K)", "the original context length, for llama3 and yarn"},
     {"yarn-beta-fast", 0, REAL, AT(model.yarn_beta_fast), CONTEXT, "X", 1e-9, 1e9, "32",
@@ -110,23 +122,25 @@ static const Flag FLAGS[] = {
     {.help = "Batch"},
     {"batch", 'b', INTEGER, AT(data.batch), KEPT, "N", 1, MAX_TOKENS, "1",
         "sequences per micro-batch, on each DP rank"},
-    {"seq-len", 't', TOKENS, AT(data.seq_len), CONTEXT, "N", 1, MAX_TOKENS, "1024",
-        "sequence length, such as 4096, 128K or 1M"},
+    {"seq-len", 't', TOKENS, AT(data.seq_len), CONTEXT, "N", 1, MAX_TOKENS,
+        "(the shards' packed length, else that of -e FILE, else 1024)",
+        "sequence length, such as 4096, 128K or 1M", .if_missing = "1024"},
     {"tokens-per-step", 'd', TOKENS, AT(data.tokens_per_step), FIXED, "N", 1, 1e12,
         "(-b x -t x DP)", "total batch size in tokens, a multiple of -t"},
     {"steps", 'x', INTEGER, AT(optimizer.steps), TUNABLE, "N", -1, 1e9, "-1",
         "optimizer steps; -1 is one epoch"},
 
     {.help = "Optimizer (AdamW)"},
-    {"lr", 'l', REAL, AT(optimizer.lr), TUNABLE, "X", 0, 1e3, "3e-4", "peak learning rate"},
-    {"warmup", 'u', INTEGER, AT(optimizer.warmup), TUNABLE, "N", 0, 1e9, "0",
-        "steps of linear warm-up"},
-    {"final-lr-frac", 'q', REAL, AT(optimizer.final_lr_frac), TUNABLE, "X", 0, 1, "1",
-        "final learning rate, as a fraction of -l"},
+    {"lr", 'l', REAL, AT(optimizer.lr), TUNABLE, "X", 0, 1e3,
+        "(0.35 / --channels; a tenth of that from -e FILE)", "peak learning rate", .if_missing = "3e-4"},
+    {"warmup", 'u', INTEGER, AT(optimizer.warmup), TUNABLE, "N", 0, 1e9,
+        "(a tenth of -x, up to 1000)", "steps of linear warm-up", .if_missing = "0"},
+    {"final-lr-frac", 'q', REAL, AT(optimizer.final_lr_frac), TUNABLE, "X", 0, 1, "0.1",
+        "final learning rate, as a fraction of -l", .if_missing = "1"},
     {"schedule", 'k', CHOICE, AT(optimizer.schedule), TUNABLE, "cosine|linear|constant|wsd", 0, 0,
         "cosine", "learning rate schedule; wsd decays over the last fifth"},
-    {"weight-decay", 'c', REAL, AT(optimizer.weight_decay), TUNABLE, "X", 0, 1e3, "0",
-        "weight decay, on matrices only"},
+    {"weight-decay", 'c', REAL, AT(optimizer.weight_decay), TUNABLE, "X", 0, 1e3,
+        "(0.1; 0 from -e FILE)", "weight decay, on matrices only", .if_missing = "0"},
     {"beta1", 0, REAL, AT(optimizer.beta1), TUNABLE, "X", 0, 0.999999, "0.9",
         "decay of the first moment"},
     {"beta2", 0, REAL, AT(optimizer.beta2), TUNABLE, "X", 0, 0.999999, "0.95",
@@ -136,7 +150,7 @@ static const Flag FLAGS[] = {
     {"seed", 0, INTEGER, AT(seed), FIXED, "N", 0, 1e15, "42",
         "random seed for the weights, the shuffling and samples"},
 
-    {.help = "Parallel (ranks = DP x CP x TP; DP takes the ranks that remain)"},
+    {.help = "Parallel (ranks = DP x CP x TP; the trainer changes a default if that pays)"},
     {"cp", 0, INTEGER, AT(parallel.cp), PLANNED, "N", 1, 1 << 16, "1",
         "context parallelism: ranks that share each sequence"},
     {"cp-scheme", 0, CHOICE, AT(parallel.cp_scheme), PLANNED, "ring|ulysses|megatron|balanced",
@@ -163,7 +177,7 @@ static const Flag FLAGS[] = {
     {"atomic-dq", 0, SWITCH, AT(device.atomic_dq), UNSAVED, "", 0, 1, "0",
         "a faster backward pass on GPUs, but runs differ in rounding"},
 
-    {.help = "Memory"},
+    {.help = "Memory (the trainer changes a default if the run would not fit)"},
     {"zero", 'z', CHOICE, AT(parallel.zero), PLANNED, "0|1", 0, 0, "0",
         "ZeRO stage: 1 shards the optimizer state over DP x CP"},
     {"recompute", 'r', CHOICE, AT(parallel.recompute), PLANNED, "0|1|2", 0, 0, "0",
@@ -171,24 +185,27 @@ static const Flag FLAGS[] = {
     {"loss-chunk", 0, TOKENS, AT(parallel.loss_chunk), UNSAVED, "N", 1, MAX_TOKENS,
         "(GPU 8K, CPU 4K; fewer for a large vocabulary)",
         "compute logits for this many tokens at a time"},
+    {"gpu-memory", 0, REAL, AT(plan.gpu_memory), PLANNED, "GIB", 0, 1e6,
+        "(the device's, or that of --gpu)", "the memory that a rank may use, in GiB"},
 
     {.help = "Output"},
-    {"out", 'o', TEXT, AT(output.dir), UNSAVED, "DIR", 0, 0, "(none)",
-        "the folder for log.jsonl and checkpoints"},
+    {"out", 'o', TEXT, AT(output.dir), UNSAVED, "DIR|none", 0, 0,
+        "(a new one in runs/, after a minute)", "the folder for log.jsonl and checkpoints"},
     {"checkpoint-every", 'n', INTEGER, AT(output.checkpoint_every), KEPT, "N", 0, 1e9, "0",
-        "steps between checkpoints; 0 saves only at the end"},
-    {"checkpoint-minutes", 0, REAL, AT(output.checkpoint_minutes), KEPT, "X", 0, 1e9, "0",
-        "also save when the last checkpoint is this old"},
+        "steps between checkpoints that stay; 0 is only the last"},
+    {"checkpoint-minutes", 0, REAL, AT(output.checkpoint_minutes), KEPT, "X", -1, 1e9, "-1",
+        "minutes between checkpoints; 0 is never, and -1 is automatic", .if_missing = "0"},
     {"max-minutes", 0, REAL, AT(output.max_minutes), UNSAVED, "X", 0, 1e9, "0",
         "save and stop before this time limit; 0 is no limit"},
     {"keep", 0, INTEGER, AT(output.keep), KEPT, "N", 0, 1e9, "0",
         "keep only the newest N checkpoints; 0 keeps all"},
     {"resume", 'y', SWITCH, AT(output.resume), UNSAVED, "", 0, 1, "0",
         "continue from the newest checkpoint in -o (also -y 1)"},
-    {"val-every", 'v', INTEGER, AT(output.val_every), KEPT, "N", 0, 1e9, "20",
-        "steps between validations; 0 validates only at the end"},
-    {"val-batches", 'm', INTEGER, AT(output.val_batches), KEPT, "N", 0, 1e6, "(20; with --eval 0)",
-        "validate on the first N x -d tokens; 0 is all"},
+    {"val-every", 'v', INTEGER, AT(output.val_every), KEPT, "N", 0, 1e9, "(for 5% of the time)",
+        "steps between validations; 0 validates only at the end", .if_missing = "20"},
+    {"val-batches", 'm', INTEGER, AT(output.val_batches), KEPT, "N", 0, 1e6,
+        "(up to 20; with --eval 0)", "validate on the first N x -d tokens; 0 is all",
+        .if_missing = "20"},
     {"sample-every", 's', INTEGER, AT(sample.every), KEPT, "N", 0, 1e9, "0",
         "steps between samples; a prompt also gives one at the end"},
     {"sample-length", 'g', TOKENS, AT(sample.length), KEPT, "N", 1, 1 << 24, "64",
@@ -221,8 +238,6 @@ static const Flag FLAGS[] = {
         "list every layout instead, with sizes in bytes"},
     {"gpu", 0, TEXT, AT(plan.gpu), PLANNED, "NAME", 0, 0, "(this CPU, or h100 in a CUDA build)",
         "the GPU to plan for, such as a100 or rtx4090"},
-    {"gpu-memory", 0, REAL, AT(plan.gpu_memory), PLANNED, "GIB", 0, 1e6, "(that of --gpu)",
-        "memory per GPU, in GiB"},
     {"gpu-tflops", 0, REAL, AT(plan.gpu_tflops), PLANNED, "X", 0, 1e6, "(that of --gpu)",
         "peak dense bf16 TFLOP/s per GPU"},
     {"link-gbs", 0, REAL, AT(plan.link_gbs), PLANNED, "X", 0, 1e6, "(that of --gpu)",
@@ -231,28 +246,29 @@ static const Flag FLAGS[] = {
         "one-way GB/s per GPU between nodes"},
     {"gpus-per-node", 0, INTEGER, AT(plan.gpus_per_node), PLANNED, "N", 1, 1 << 16, "(8)",
         "GPUs in each node"},
-    {"doc-length", 0, TOKENS, AT(plan.doc_length), PLANNED, "N", 0, MAX_TOKENS, "0",
+    {"doc-length", 0, TOKENS, AT(plan.doc_length), PLANNED, "N", 0, MAX_TOKENS,
+        "(the documents of -i)",
         "mean document length under --doc-mask; 0 is the whole sequence"},
 };
 
-static const ModelFeatures ARCHITECTURES[] = {
-    //              rms_norm  gated_mlp  learned_positions  qkv_bias  other_biases  qk_norm
-    [ARCH_GPT] =   {false,    false,     false,             true,     true,         false},
-    [ARCH_GPT2] =  {false,    false,     true,              true,     true,         false},
-    [ARCH_LLAMA] = {true,     true,      false,             false,    false,        false},
-    [ARCH_QWEN2] = {true,     true,      false,             true,     false,        false},
-    [ARCH_QWEN3] = {true,     true,      false,             false,    false,        true},
-};
-
-// These flags have no default of their own. They come from a preset or from a model file.
-static const char* const PRESET_FLAGS[] = {"layers", "channels", "heads", "vocab"};
-static const char* const PRESETS[][1 + COUNT(PRESET_FLAGS)] = {
-    {"tiny", "2",  "128",  "2",  "256"},
-    {"d6",   "6",  "384",  "6",  "50257"},
-    {"d12",  "12", "768",  "12", "50257"},
-    {"d24",  "24", "1024", "16", "50257"},
-    {"d36",  "36", "1280", "20", "50257"},
-    {"d48",  "48", "1600", "25", "50257"},
+// A preset is a name and its flags. Those from qwen3-0.6b on have the shapes of published models.
+#define LLAMA_3 "arch=llama kv-heads=8 vocab=128256 rope-theta=500000 "
+#define LLAMA_3_2 LLAMA_3 "rope-scaling=llama3 rope-factor=32 rope-length=8192 "
+#define QWEN_3 "arch=qwen3 kv-heads=8 head-size=128 vocab=151936 rope-theta=1e6 norm-eps=1e-6 "
+static const struct {
+    const char *name, *flags;
+} PRESETS[] = {
+    {"tiny",        "layers=2 channels=128 heads=2 vocab=256"},
+    {"d6",          "layers=6 channels=384 heads=6 vocab=50257"},
+    {"d12",         "layers=12 channels=768 heads=12 vocab=50257"},
+    {"d24",         "layers=24 channels=1024 heads=16 vocab=50257"},
+    {"d36",         "layers=36 channels=1280 heads=20 vocab=50257"},
+    {"d48",         "layers=48 channels=1600 heads=25 vocab=50257"},
+    {"qwen3-0.6b",  QWEN_3 "layers=28 channels=1024 heads=16 hidden=3072"},
+    {"qwen3-8b",    QWEN_3 "layers=36 channels=4096 heads=32 hidden=12288 untied=1"},
+    {"llama3.2-1b", LLAMA_3_2 "layers=16 channels=2048 heads=32 hidden=8192"},
+    {"llama3.2-3b", LLAMA_3_2 "layers=28 channels=3072 heads=24 hidden=8192"},
+    {"llama3-8b",   LLAMA_3 "layers=32 channels=4096 heads=32 hidden=14336 untied=1"},
 };
 // clang-format on
 
@@ -277,8 +293,16 @@ static bool has_fixed_default(const Flag* f) {
     return f->name && f->default_value[0] != '(';
 }
 
+static bool is_given(const Config* config, const Flag* f) {
+    return config->origins[f - FLAGS] == ORIGIN_GIVEN;
+}
+
 bool options_given(const Config* config, const char* name) {
-    return config->given[flag_named(name) - FLAGS];
+    return is_given(config, flag_named(name));
+}
+
+bool options_is_default(const Config* config, const char* name) {
+    return config->origins[flag_named(name) - FLAGS] == ORIGIN_DEFAULT;
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -356,21 +380,40 @@ ShortText options_text(const Config* config, const char* name) {
     return value_text(config, flag_named(name));
 }
 
-void options_default(Config* config, const char* name, const char* value) {
-    if (!options_given(config, name)) {
-        fail_on(set_value(config, flag_named(name), value));
+static Error inherit_value(Config* config, const Flag* f, const char* text) {
+    if (is_given(config, f)) {
+        return NULL;
     }
+    config->origins[f - FLAGS] = ORIGIN_INHERITED;
+    return set_value(config, f, text);
 }
+
+bool options_read(Config* config, const char* name, const char* value) {
+    Error error = set_value(config, flag_named(name), value);
+    free(error);
+    return !error;
+}
+
+Error options_set(Config* config, const char* name, const char* value) {
+    return inherit_value(config, flag_named(name), value);
+}
+
+// ---------------------------------------------------------------------------------------------
+// Presets
 
 json_t* options_preset(const char* name) {
     for (int i = 0; i < COUNT(PRESETS); i++) {
-        if (strcmp(name, PRESETS[i][0]) == 0) {
-            json_t* preset = json_object();
-            for (int j = 0; j < COUNT(PRESET_FLAGS); j++) {
-                metadata_set(preset, PRESET_FLAGS[j], "%s", PRESETS[i][1 + j]);
-            }
-            return preset;
+        if (strcmp(name, PRESETS[i].name) != 0) {
+            continue;
         }
+        json_t* preset = json_object();
+        char* flags = text_format("%s", PRESETS[i].flags);
+        for (char* rest = flags; rest;) {
+            const char* flag = strsep(&rest, "=");
+            metadata_set(preset, flag, "%s", strsep(&rest, " "));
+        }
+        free(flags);
+        return preset;
     }
     return NULL;
 }
@@ -378,11 +421,24 @@ json_t* options_preset(const char* name) {
 bool options_apply_preset(Config* config) {
     json_t* preset = options_preset(config->source);
     const bool is_preset = preset;
-    for (int i = 0; is_preset && i < COUNT(PRESET_FLAGS); i++) {
-        options_default(config, PRESET_FLAGS[i], metadata_get(preset, PRESET_FLAGS[i]));
+    const char* flag;
+    json_t* value;
+    json_object_foreach(preset, flag, value) {
+        fail_on(options_set(config, flag, json_string_value(value)));
     }
     json_decref(preset);
     return is_preset;
+}
+
+char* options_preset_names(void) {
+    char* names;
+    size_t length;
+    FILE* out = open_memstream(&names, &length);
+    for (int i = 0; i < COUNT(PRESETS); i++) {
+        fprintf(out, "%s%s", i > 0 ? ", " : "", PRESETS[i].name);
+    }
+    fclose(out);
+    return names;
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -390,12 +446,10 @@ bool options_apply_preset(Config* config) {
 
 static const char TRAIN_USAGE[] =
     "Trains a GPT at long context. Under mpirun, the ranks share the work.\n\n"
-    "  ./train_gpt_cp -i book.txt -t 256 -b 16 -x 500 -l 3e-3 -o runs/short\n"
-    "  mpirun -np 2 ./train_gpt_cp -i book.txt -t 128K --cp 2 -x 2 -o runs/long \\\n"
-    "      -e runs/short/step_00000500.safetensors\n"
-    "  mpirun -np 8 ./train_gpt_cp -e d12 -i 'shards/train_*.bin' -t 32K --cp 4 --ulysses 2 "
-    "--tp 2 --sp\n"
-    "  mpirun -np 4 ./train_gpt_cp -o runs/long --resume -x 10 --cp 4 --cp-scheme megatron";
+    "  ./train_gpt_cp -i book.txt -t 256 -b 16 -o runs/short\n"
+    "  mpirun -np 2 ./train_gpt_cp -i book.txt -e runs/short -t 128K --cp 2 -x 2 -o runs/long\n"
+    "  mpirun -np 4 ./train_gpt_cp -o runs/long --resume -x 10\n"
+    "  mpirun -np 8 ./train_gpt_cp -e d12 -i shards -t 32K --cp 4 --ulysses 2 --tp 2 --sp";
 
 static const char TEST_USAGE[] =
     "Checks the gradients of a layout against a reference run. It takes the trainer's flags, but\n"
@@ -417,12 +471,18 @@ static void print_help(bool is_test) {
         const bool has_letter = f->letter && f->kind != SWITCH;
         char* usage = text_format("%c%c --%s %s", has_letter ? '-' : ' ',
                                   has_letter ? f->letter : ' ', f->name, f->argument);
-        const char* value = f->kind == SWITCH ? "off" : f->default_value + !has_fixed_default(f);
+        const char* value = f->default_value + !has_fixed_default(f);
+        if (f->kind == SWITCH && has_fixed_default(f)) {
+            value = "off";
+        }
         const size_t length = strlen(value) - !has_fixed_default(f);  // without the parentheses
         say("  %-26s%s %s%s [%.*s]", usage, strlen(usage) > 26 ? next_line : "", f->help,
             strlen(f->help) + length > 68 ? next_line : "", (int)length, value);
         free(usage);
     }
+    char* presets = options_preset_names();
+    say("\nPresets\n  %s", presets);
+    free(presets);
 }
 
 // The Levenshtein distance between the first `length` characters of `typed` and a flag's name.
@@ -480,7 +540,7 @@ static int parse_flag(Config* config, const Flag* f, char** words) {
     } else {
         value = words[used++];
     }
-    if (f->kind == PATHS && config->given[f - FLAGS]) {
+    if (f->kind == PATHS && is_given(config, f)) {
         fail("%s is given twice; list all its files after one %s", words[0], words[0]);
     }
     char* text;
@@ -493,7 +553,7 @@ static int parse_flag(Config* config, const Flag* f, char** words) {
     fclose(joined);
     fail_on(set_value(config, f, text));
     free(text);
-    config->given[f - FLAGS] = true;
+    config->origins[f - FLAGS] = ORIGIN_GIVEN;
     return used;
 }
 
@@ -507,7 +567,8 @@ static void write_shell_word(FILE* out, const char* word) {
 }
 
 bool options_parse(Config* config, char** argv, bool is_test) {
-    *config = (Config){.is_test = is_test, .given = HOST_ALLOC(bool, COUNT(FLAGS))};
+    *config = (Config){.is_test = is_test, .x_bytes = sizeof(floatX)};
+    config->origins = HOST_ALLOC(Origin, COUNT(FLAGS));
     for (const Flag* f = FLAGS; f < FLAGS_END; f++) {
         if (has_fixed_default(f)) {
             fail_on(set_value(config, f, f->default_value));
@@ -549,10 +610,16 @@ void options_save(const Config* config, json_t* metadata, bool all) {
     }
 }
 
-// Returns NULL if the file lacks the flag and its default has to be computed.
+// Returns NULL if the file lacks the flag and its value has to be computed.
 static const char* stored_value(const json_t* metadata, const Flag* f) {
     const char* stored = metadata_get(metadata, f->name);
-    return !stored && has_fixed_default(f) ? f->default_value : stored;
+    if (stored) {
+        return stored;
+    }
+    if (f->if_missing) {
+        return f->if_missing;
+    }
+    return has_fixed_default(f) ? f->default_value : NULL;
 }
 
 static bool differs(const Config* config, const Flag* f, const char* stored) {
@@ -564,17 +631,18 @@ static bool differs(const Config* config, const Flag* f, const char* stored) {
 }
 
 Error options_inherit(Config* config, const json_t* metadata, const char* path, bool resume) {
-    for (int i = 0; i < COUNT(PRESET_FLAGS); i++) {
-        if (!metadata_get(metadata, PRESET_FLAGS[i])) {
-            return text_format("%s does not say what --%s its model has", path, PRESET_FLAGS[i]);
+    static const char* const required[] = {"layers", "channels", "heads", "vocab"};
+    for (int i = 0; i < COUNT(required); i++) {
+        if (!metadata_get(metadata, required[i])) {
+            return text_format("%s does not say what --%s its model has", path, required[i]);
         }
     }
     for (const Flag* f = FLAGS; f < FLAGS_END; f++) {
         const bool inherited = f->role >= SHAPE && (resume || f->role <= CONTEXT);
         const char* stored = inherited ? stored_value(metadata, f) : NULL;
         const bool may_change = f->role == KEPT || (f->role == CONTEXT && !resume);
-        if (stored && !config->given[f - FLAGS]) {
-            Error error = set_value(config, f, stored);
+        if (stored && !is_given(config, f)) {
+            Error error = inherit_value(config, f, stored);
             if (error) {
                 return text_format("in %s, %s", path, error);
             }
@@ -595,7 +663,7 @@ Error options_inherit(Config* config, const json_t* metadata, const char* path, 
 // The flags that were given override the source, and a tokenizer may have enlarged its vocabulary.
 Error options_match_shape(const Config* config, const json_t* source) {
     for (const Flag* f = FLAGS; f < FLAGS_END; f++) {
-        const bool from_source = f->role == SHAPE && !config->given[f - FLAGS];
+        const bool from_source = f->role == SHAPE && !is_given(config, f);
         const char* value = from_source ? metadata_get(source, f->name) : NULL;
         if (value && differs(config, f, value) &&
             !(f == flag_named("vocab") && config->model.vocab > strtoll(value, NULL, 10))) {
@@ -606,6 +674,17 @@ Error options_match_shape(const Config* config, const json_t* source) {
         }
     }
     return NULL;
+}
+
+// The mask, the length and RoPE are left out, so that a file from another model is still rejected.
+Error options_inherit_changed_defaults(Config* config, const json_t* metadata) {
+    Error error = NULL;
+    for (const Flag* f = FLAGS; f < FLAGS_END && !error; f++) {
+        if (f->if_missing && (f->role == FIXED || f->role == TUNABLE)) {
+            error = inherit_value(config, f, stored_value(metadata, f));
+        }
+    }
+    return error;
 }
 
 // The seed and the shuffling matter only through the weights and the batch, which have checksums.
@@ -620,196 +699,6 @@ Error options_match_reference(const Config* config, const json_t* metadata, cons
                                "same flags",
                                path, f->name, stored, value_text(config, f).text);
         }
-    }
-    return NULL;
-}
-
-// ---------------------------------------------------------------------------------------------
-// Validation. Each message gives the numbers, and a setting that would work.
-
-Error options_check_unused(const Config* c) {
-    const ModelConfig* m = &c->model;
-    const ParallelConfig* p = &c->parallel;
-    const OutputConfig* out = &c->output;
-    const bool ring = p->cp_scheme == SCHEME_RING;
-    const bool megatron = p->cp_scheme == SCHEME_MEGATRON;
-    const bool rope = !ARCHITECTURES[m->arch].learned_positions;
-    const bool yarn = m->rope_scaling == ROPE_SCALING_YARN;
-    const bool samples = wants_samples(&c->sample);
-    const bool plan = c->plan.ranks;
-    const struct {
-        const char* flag;
-        bool applies;
-        const char* needs;
-    } rules[] = {
-        {"sp", p->tp > 1 || !p->sp || plan, "--tp 2 or more"},
-        {"cp-comm", megatron, "--cp-scheme megatron"},
-        {"cp-layout", ring || (megatron && p->cp_layout == LAYOUT_ZIGZAG),
-         "--cp-scheme ring (megatron is always zigzag, balanced follows the mask, and ulysses "
-         "splits by head)"},
-        {"ulysses", p->cp_scheme != SCHEME_ULYSSES || p->ulysses == p->cp,
-         "--cp-scheme ring, megatron or balanced (with ulysses, all of --cp is Ulysses)"},
-        {"eot", c->data.doc_mask, "--doc-mask"},
-        {"rope-theta", rope, "a model with RoPE (gpt2 learns its positions)"},
-        {"rope-scaling", rope, "a model with RoPE (gpt2 learns its positions)"},
-        {"rope-scaling", m->rope_factor > 1 || !m->rope_scaling, "a --rope-factor above 1"},
-        {"rope-factor", m->rope_scaling, "--rope-scaling linear, llama3 or yarn"},
-        {"rope-length", m->rope_scaling >= ROPE_SCALING_LLAMA3, "--rope-scaling llama3 or yarn"},
-        {"yarn-beta-fast", yarn, "--rope-scaling yarn"},
-        {"yarn-beta-slow", yarn, "--rope-scaling yarn"},
-        {"yarn-truncate", yarn, "--rope-scaling yarn"},
-        {"yarn-attention-factor", yarn, "--rope-scaling yarn"},
-        {"max-positions", !rope, "--arch gpt2 (RoPE has no table of positions)"},
-        {"checkpoint-every", out->dir || !out->checkpoint_every, "-o DIR"},
-        {"checkpoint-minutes", out->dir || !out->checkpoint_minutes, "-o DIR"},
-        {"keep", out->dir, "-o DIR"},
-        {"val-every", c->data.val || !out->val_every, "validation data (-j GLOB)"},
-        {"val-batches", c->data.val, "validation data (-j GLOB)"},
-        {"all-layouts", plan, "--plan RANKS"},
-        {"gpu", plan, "--plan RANKS"},
-        {"gpu-memory", plan, "--plan RANKS"},
-        {"gpu-tflops", plan, "--plan RANKS"},
-        {"link-gbs", plan, "--plan RANKS"},
-        {"network-gbs", plan, "--plan RANKS"},
-        {"gpus-per-node", plan, "--plan RANKS"},
-        {"doc-length", plan && c->data.doc_mask, "--plan RANKS and --doc-mask"},
-        {"plan", !c->is_test && !c->eval, "train_gpt_cp, without --eval"},
-        {"reference", c->is_test, "test_gpt_cp"},
-        {"dump-grads", c->optimizer.steps != 0 && !c->eval, "a step (-x 1 or more, and no --eval)"},
-        {"eval", c->data.val || samples || !c->eval, "validation data (-j GLOB) or a prompt"},
-        {"sample-length", samples, "-s N or a prompt"},
-        {"temperature", samples, "-s N or a prompt"},
-        {"stop-token", samples, "-s N or a prompt"},
-    };
-    if (options_given(c, "prompt") && options_given(c, "prompt-file")) {
-        return text_format("give either --prompt or --prompt-file as the only prompt");
-    }
-    for (int i = 0; i < COUNT(rules); i++) {
-        if (options_given(c, rules[i].flag) && !rules[i].applies) {
-            return text_format("--%s has no effect here: it needs %s", rules[i].flag,
-                               rules[i].needs);
-        }
-    }
-    return NULL;
-}
-
-// The largest divisor of n that is at most `limit`.
-static int64_t divisor_up_to(int64_t n, int64_t limit) {
-    while (n % limit != 0) {
-        limit--;
-    }
-    return limit;
-}
-
-Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_length) {
-    m->has = ARCHITECTURES[m->arch];
-    const bool heads_fill_width = m->head_size == UNSET;
-    m->head_size = heads_fill_width ? m->channels / m->heads : m->head_size;
-    if (m->kv_heads == UNSET) {
-        m->kv_heads = m->heads;
-    }
-    if (m->hidden == UNSET) {  // a gated MLP has three matrices instead of two, so it is narrower
-        m->hidden = m->has.gated_mlp ? round_up(8 * m->channels / 3, 32) : 4 * m->channels;
-    }
-    if (m->max_positions == UNSET) {
-        m->max_positions = m->has.learned_positions ? seq_len : 0;
-    }
-    m->rope_factor = m->rope_scaling ? m->rope_factor : 1;
-    if (m->rope_scaling < ROPE_SCALING_LLAMA3) {
-        m->rope_length = 0;
-    } else if (m->rope_length <= 0) {
-        m->rope_length = trained_length ? trained_length : 8192;
-    }
-
-    if (m->rope_scaling == ROPE_SCALING_YARN &&
-        (m->yarn_beta_fast < m->yarn_beta_slow || m->rope_theta == 1)) {
-        return text_format("YaRN needs a --rope-theta above 1, and a --yarn-beta-fast that is at "
-                           "least --yarn-beta-slow");
-    }
-    if (!heads_fill_width && (m->head_size % 8 != 0 || m->channels % 8 != 0)) {
-        return text_format("--head-size %ld and --channels %ld must both be multiples of 8",
-                           m->head_size, m->channels);
-    }
-    if (heads_fill_width &&
-        (m->channels % m->heads != 0 || m->head_size % 8 != 0 || m->head_size > MAX_HEAD_SIZE)) {
-        const int64_t head_size = clamp64(round_up(m->head_size, 8), 8, MAX_HEAD_SIZE);
-        return text_format("%ld channels over %ld heads give a head size of %g, but it must be a "
-                           "multiple of 8, up to %d; try --channels %ld --heads %ld",
-                           m->channels, m->heads, (double)m->channels / (double)m->heads,
-                           MAX_HEAD_SIZE, head_size * m->heads, m->heads);
-    }
-    if (m->heads % m->kv_heads != 0) {
-        return text_format("%ld heads are not a multiple of %ld KV heads; try --kv-heads %ld",
-                           m->heads, m->kv_heads, divisor_up_to(m->heads, m->kv_heads));
-    }
-    if (m->has.learned_positions && seq_len > m->max_positions) {
-        return text_format("-t %ld is more than the %ld positions that this model learns; use -t "
-                           "%ld, or a model with RoPE (--arch gpt or llama)",
-                           seq_len, m->max_positions, m->max_positions);
-    }
-    return NULL;
-}
-
-// The matmul that gives the hidden states' gradient has only (tokens, channels) outputs, and needs
-// about 8K tokens to fill an H100. The logits are at most 2 GiB on a GPU, or 64M values on a CPU.
-int64_t default_loss_chunk(const ModelConfig* m, bool on_gpu) {
-    const int64_t logits = on_gpu ? (2LL << 30) / (int64_t)sizeof(floatX) : 64 << 20;
-    return clamp64(logits / m->vocab / 128 * 128, 128, on_gpu ? 8192 : 4096);
-}
-
-Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t ranks) {
-    if (p->cp_scheme == SCHEME_ULYSSES) {
-        p->ulysses = p->cp;
-    }
-
-    if (ranks % (p->cp * p->tp) != 0) {
-        const int64_t tp = divisor_up_to(ranks, p->tp);
-        return text_format("--cp %ld x --tp %ld = %ld does not divide the %ld rank%s of this job; "
-                           "use `mpirun -np %ld`, or --cp %ld --tp %ld",
-                           p->cp, p->tp, p->cp * p->tp, ranks, ranks == 1 ? "" : "s",
-                           round_up(ranks, p->cp * p->tp), divisor_up_to(ranks / tp, p->cp), tp);
-    }
-    if (m->kv_heads % p->tp != 0) {
-        int64_t tp = p->tp;
-        while (m->kv_heads % tp != 0 || p->tp % tp != 0) {
-            tp--;
-        }
-        return text_format(
-            "%ld heads with %ld KV heads do not divide by --tp %ld; try --tp %ld --cp %ld",
-            m->heads, m->kv_heads, p->tp, tp, p->cp * p->tp / tp);
-    }
-    const int64_t heads = m->heads / p->tp;
-    const int64_t ulysses = divisor_up_to(p->cp, min64(p->ulysses, heads));
-    if (p->cp % p->ulysses != 0) {
-        return text_format("--ulysses %ld is not a factor of --cp %ld; try --ulysses %ld",
-                           p->ulysses, p->cp, ulysses);
-    }
-    if (heads < p->ulysses) {
-        return text_format("Ulysses on %ld ranks needs a head for each rank, but there %s %ld%s; "
-                           "try --cp %ld --cp-scheme ring --ulysses %ld",
-                           p->ulysses, heads == 1 ? "is" : "are", heads,
-                           p->tp > 1 ? " on each TP rank" : "", p->cp, ulysses);
-    }
-    return NULL;
-}
-
-Error data_config_resolve(DataConfig* d, const ModelConfig* m, const ParallelConfig* p,
-                          int64_t ranks) {
-    if (d->eot < 0 || d->eot >= m->vocab) {
-        return text_format("--eot %ld is outside the vocabulary; it must be below %ld", d->eot,
-                           m->vocab);
-    }
-    if (d->batch * round_up(d->seq_len, 2 * p->cp * p->tp) > MAX_TOKENS) {
-        return text_format("-b %ld x -t %ld is over the limit of %d tokens in a micro-batch; lower "
-                           "-b, and set the total batch size with -d",
-                           d->batch, d->seq_len, MAX_TOKENS);
-    }
-    if (d->tokens_per_step == UNSET) {
-        d->tokens_per_step = d->batch * d->seq_len * (ranks / (p->cp * p->tp));
-    }
-    if (d->tokens_per_step % d->seq_len != 0) {
-        return text_format("-d %ld is not a multiple of -t %ld; try -d %ld", d->tokens_per_step,
-                           d->seq_len, round_up(d->tokens_per_step, d->seq_len));
     }
     return NULL;
 }

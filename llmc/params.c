@@ -74,14 +74,14 @@ void params_allocate(Params* params, Arena* arena) {
         b->size = replicas->size * partition;
         b->partition = (Range){replicas->rank * partition, partition};
         b->optimized = params->zero ? b->partition : (Range){0, b->size};
-        b->weight = ALLOC(arena, floatX, b->size);
+        b->weight = ALLOC_X(arena, b->size);
         if (!params->training) {
             continue;
         }
         b->fields[FIELD_GRAD] = ALLOC(arena, float, b->size);
         b->fields[FIELD_M] = ALLOC(arena, float, b->optimized.count);
         b->fields[FIELD_V] = ALLOC(arena, float, b->optimized.count);
-        if (X_IS_BF16) {
+        if (arena->x_bytes < (int64_t)sizeof(float)) {
             b->fields[FIELD_MASTER] = ALLOC(arena, float, b->optimized.count);
         } else if (b->weight) {  // fp32 weights need no master copy
             b->fields[FIELD_MASTER] = (float*)b->weight + b->optimized.first;

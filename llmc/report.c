@@ -18,15 +18,42 @@ static void print_data(const char* label, const DataLoader* data) {
     say("%-8s %ld tokens in %ld sequence%s, from %s%s", label, s->count, data->sequences,
         data->sequences == 1 ? "" : "s", s->files[0].path,
         s->file_count > 1 ? " and more files" : "");
-    if (data->eot >= 0 && data->stats.eots == 0) {
+    if (data->documents.eot >= 0 && data->stats.eots == 0) {
         say("warning: --eot %ld never occurs in the %ld tokens that were checked, so --doc-mask "
             "treats each sequence as one document",
-            data->eot, data->stats.tokens);
-    } else if (data->eot >= 0) {
+            data->documents.eot, data->stats.tokens);
+    } else if (data->documents.eot >= 0) {
         const double eots_per_token = (double)data->stats.eots / (double)data->stats.tokens;
-        say("         %.1f documents per sequence",
+        say("         %.1f documents per sequence, by --doc-mask",
             1 + eots_per_token * (double)(data->length - 1));
     }
+}
+
+static void print_training(const Config* c, const Mesh* mesh) {
+    const int64_t sequences = sequences_per_step(&c->data);
+    const int64_t micro_batches = ceil_div(sequences, c->data.batch * mesh->dp.size);
+    const int64_t window = c->model.window;
+    say("steps    %ld of %ld x %ld tokens, in %ld micro-batch%s each%s%s", c->optimizer.steps,
+        sequences, c->data.seq_len, micro_batches, micro_batches == 1 ? "" : "es",
+        window ? ", window " : "", window ? options_text(c, "window").text : "");
+
+    const OptimizerConfig* o = &c->optimizer;
+    const bool decays = o->schedule != SCHEDULE_CONSTANT;
+    say("adamw    -l %g -u %ld -k %s%s%s -c %g", o->lr, o->warmup, options_text(c, "schedule").text,
+        decays ? " -q " : "", decays ? options_text(c, "final-lr-frac").text : "", o->weight_decay);
+    if (c->data.val) {
+        say("validate -v %ld -m %ld", c->output.val_every, c->output.val_batches);
+    }
+}
+
+static void print_output(const Config* c) {
+    const OutputConfig* out = &c->output;
+    if (out->never_saves) {
+        return;
+    }
+    say("output   in %s, with -n %ld --checkpoint-minutes %s",
+        out->dir ? out->dir : "a new folder of runs/ after a minute", out->checkpoint_every,
+        out->checkpoint_minutes < 0 ? "-1 (automatic)" : options_text(c, "checkpoint-minutes").text);
 }
 
 void report_summary(const Run* run, const ModelSize* size) {
@@ -61,6 +88,7 @@ void report_summary(const Run* run, const ModelSize* size) {
     }
     say("mesh     %d rank%s = DP %d x CP %ld%s x TP %d%s%s", job.size, job.size == 1 ? "" : "s",
         mesh->dp.size, p->cp, cp, mesh->tp.size, p->sp ? ", SP" : "", p->zero ? ", ZeRO-1" : "");
+    say("layout   %s", plan_layout_flags(c, p).text);
     say("device   %s", run->device);
     const double activation_bytes = job_max((double)size->activation_bytes);
     say("memory   %s per rank: %s of weights%s, %s of activations",
@@ -70,13 +98,13 @@ void report_summary(const Run* run, const ModelSize* size) {
 
     print_data("train", &run->train);
     print_data("val", &run->val);
-    if (!c->eval) {
-        const int64_t sequences = sequences_per_step(&c->data);
-        const int64_t micro_batches = ceil_div(sequences, c->data.batch * mesh->dp.size);
-        say("steps    %ld of %ld x %ld tokens, in %ld micro-batch%s each%s%s", c->optimizer.steps,
-            sequences, c->data.seq_len, micro_batches, micro_batches == 1 ? "" : "es",
-            m->window ? ", window " : "", m->window ? options_text(c, "window").text : "");
+    if (c->data.doc_mask && !run->train.stream.masked && !run->val.stream.masked) {
+        say("mask     --doc-mask --eot %ld", c->data.eot);
     }
+    if (!c->eval) {
+        print_training(c, mesh);
+    }
+    print_output(c);
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -173,24 +201,38 @@ static int64_t bytes_up_to_step(bool* has_key, FILE* log, int64_t step, const ch
 // steps are dropped, because those steps will run again. Validation and sampling come after the
 // save, so they may or may not have been done: a line for this step with `key` shows that they
 // were.
-static Log log_open(const char* dir, const char* name, int64_t step, const char* key) {
-    FILE* file = NULL;
-    bool has_key = false;
-    if (dir && job.rank == 0) {
-        char* path = text_format("%s/%s", dir, name);
-        file_check_unused(path, "log");
-        file = fopen(path, "a+");
-        if (file && step < 0) {
-            copy_to_old(file, path);
-        }
-        const int64_t kept = file && step >= 0 ? bytes_up_to_step(&has_key, file, step, key) : 0;
-        if (!file || ftruncate(fileno(file), kept) != 0 || !freopen(path, "a", file)) {
-            fail("cannot write %s: %s; choose another -o", path, strerror(errno));
-        }
-        file_add_to_used(fileno(file));
-        free(path);
+static FILE* open_log_file(bool* has_key, const char* path, int64_t step, const char* key) {
+    file_check_unused(path, "log");
+    FILE* file = fopen(path, "a+");
+    if (file && step < 0) {
+        copy_to_old(file, path);
     }
-    return (Log){file, job_max(has_key) > 0 ? step : -1};
+    const int64_t kept = file && step >= 0 ? bytes_up_to_step(has_key, file, step, key) : 0;
+    if (!file || ftruncate(fileno(file), kept) != 0 || !freopen(path, "a", file)) {
+        fail("cannot write %s: %s; choose another -o", path, strerror(errno));
+    }
+    file_add_to_used(fileno(file));
+    return file;
+}
+
+static void log_open(Log* log, const Run* run, const char* name, const char* key) {
+    const OutputConfig* out = &run->config.output;
+    bool has_key = false;
+    if (job.rank == 0 && out->dir) {
+        if (log->file) {
+            fclose(log->file);
+        }
+        char* path = text_format("%s/%s", out->dir, name);
+        log->file = open_log_file(&has_key, path, run->saved_step, key);
+        free(path);
+        if (log->held_lines) {
+            fputs(log->held_lines, log->file);
+            fflush(log->file);
+        }
+    } else if (job.rank == 0 && !out->never_saves) {
+        log->file = open_memstream(&log->held_lines, &log->held_bytes);
+    }
+    log->done_step = job_max(has_key) > 0 ? run->saved_step : -1;
 }
 
 bool report_has_steps(const char* dir) {
@@ -219,7 +261,7 @@ static void log_write(Run* run, const Log* log, json_t* entry) {
         }
     }
     if (line && (fputc('\n', log->file) == EOF || fflush(log->file) != 0)) {
-        fail("cannot write the log in -o: %s", strerror(errno));
+        fail_after_saving("cannot write the log in -o: %s", strerror(errno));
     }
     free(line);
     json_decref(entry);
@@ -230,15 +272,62 @@ static json_t* json_number(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
+#define SETTINGS_PATH "%s/run_settings.json"
+
+// Returns NULL if the file is anything else than a record of settings.
+static json_t* parse_settings(FILE* file) {
+    json_t* settings = json_loadf(file, 0, NULL);
+    if (metadata_decode(settings) && metadata_get(settings, "seq-len") &&
+        metadata_get(settings, "cp-scheme") && metadata_get(settings, "ranks")) {
+        return settings;
+    }
+    json_decref(settings);
+    return NULL;
+}
+
+static bool is_settings_file(FILE* file) {
+    json_t* settings = parse_settings(file);
+    const bool is_valid = settings;
+    json_decref(settings);
+    return is_valid;
+}
+
+json_t* report_read_settings(const char* dir) {
+    char* path = text_format(SETTINGS_PATH, dir);
+    FILE* file = fopen(path, "r");
+    free(path);
+    if (!file) {
+        return NULL;
+    }
+    json_t* settings = parse_settings(file);
+    fclose(file);
+    return settings;
+}
+
+// The paths of the stream's files, one per line.
+static void set_file_list(json_t* settings, const char* key, const TokenStream* stream) {
+    char* paths;
+    size_t length;
+    FILE* out = open_memstream(&paths, &length);
+    for (int i = 0; i < stream->file_count; i++) {
+        fprintf(out, "%s%s", i > 0 ? "\n" : "", stream->files[i].path);
+    }
+    fclose(out);
+    metadata_set(settings, key, "%s", paths);
+    free(paths);
+}
+
 // Records every flag's value, as of the latest start.
 static void write_settings(const Run* run) {
     json_t* settings = json_object();
     options_save(&run->config, settings, true);
     metadata_set(settings, "ranks", "%d", job.size);
     metadata_set(settings, "device", "%s", run->device);
+    set_file_list(settings, "train_files", &run->train.stream);
+    set_file_list(settings, "val_files", &run->val.stream);
     json_t* encoded = metadata_encode(settings);
-    char* path = text_format("%s/run_settings.json", run->config.output.dir);
-    FILE* file = file_create(path, "record of settings", "\"seq-len\"");
+    char* path = text_format(SETTINGS_PATH, run->config.output.dir);
+    FILE* file = file_create(path, "record of settings", is_settings_file);
     if (json_dumpf(encoded, file, JSON_INDENT(1)) != 0 || fclose(file) != 0) {
         fail("cannot write %s: %s", path, strerror(errno));
     }
@@ -248,32 +337,17 @@ static void write_settings(const Run* run) {
 }
 
 void report_open_files(Run* run) {
-    const char* dir = run->config.output.dir;
-    run->log = log_open(dir, "log.jsonl", run->saved_step, "val_loss");
-    run->samples = log_open(wants_samples(&run->config.sample) ? dir : NULL, "samples.jsonl",
-                            run->saved_step, "sample");
-    if (run->log.file) {
+    log_open(&run->log, run, "log.jsonl", "val_loss");
+    if (wants_samples(&run->config.sample)) {
+        log_open(&run->samples, run, "samples.jsonl", "sample");
+    }
+    if (job.rank == 0 && run->config.output.dir) {
         write_settings(run);
     }
 }
 
 // ---------------------------------------------------------------------------------------------
 // Results
-
-// Returns the step's imbalance. The first time that it is high, this suggests the balanced scheme,
-// unless a rank has too few tokens to share them out in whole tiles.
-static double step_imbalance(const Config* c, CpWork work) {
-    static bool has_suggested;
-    const double imbalance = job_sum(work.waited_for) / job_sum(work.computed);
-    const int64_t tokens = c->data.batch * c->data.seq_len / c->parallel.cp;
-    if (imbalance > 1.15 && tokens >= 4L * TILE && !is_balanced(&c->parallel) && !has_suggested) {
-        has_suggested = true;
-        say("note: attention takes %.0f%% longer because the CP ranks' work is uneven; try "
-            "--cp-scheme balanced",
-            100 * (imbalance - 1));
-    }
-    return imbalance;
-}
 
 void report_step(Run* run, const StepResult* r) {
     const Config* c = &run->config;
@@ -304,7 +378,7 @@ void report_step(Run* run, const StepResult* r) {
 
     const int64_t workspace = device_info().is_gpu ? GPU_WORKSPACE_BYTES : 0;
     const json_int_t peak_bytes = (json_int_t)job_max((double)(r->allocated_bytes + workspace));
-    const double imbalance = step_imbalance(c, r->cp_work);
+    const double imbalance = job_sum(r->cp_work.waited_for) / job_sum(r->cp_work.computed);
     const json_int_t cp_bytes = (json_int_t)job_max((double)r->cp_bytes);
     log_write(run, &run->log,
               json_pack("{sI sf sf sf sf sf sI sI sf sI sI}", "step", (json_int_t)run->step, "loss",

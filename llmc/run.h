@@ -1,46 +1,18 @@
 // What surrounds the training loop.
 //
-//   run.c       the inputs and outputs, and when to validate, save and stop
+//   inputs.c    opening the model and the data
+//   defaults.c  the settings that the command leaves out
+//   plan.c      choosing the parallel layout, and --plan
+//   run.c       starting the run, when to validate and save, and ending it
+//   stop.c      signals, the time limit, and errors that allow a save
 //   report.c    what a run prints and logs
 //   sampler.c   choosing and printing generated tokens
-//   plan.c      --plan, which compares the parallel layouts of a run without starting it
 //
 // All ranks call these functions together.
 #pragma once
 
-#include "checkpoint.h"
-#include "cp.h"
-#include "data.h"
-
-// ---------------------------------------------------------------------------------------------
-// Planning (plan.c)
-
-// What the model needs on one rank.
-typedef struct {
-    int64_t parameters;      // of the whole model
-    double flops_per_token;  // in the whole model's linear layers, forward and backward
-    int64_t parameter_bytes, activation_bytes;
-    Layout layout;
-    int heads;                          // that this rank computes attention for
-    int64_t ring_bytes, ulysses_bytes;  // sent for each layer and micro-batch
-} ModelSize;
-
-// The trainer's function that computes this for any rank of any mesh, without allocating.
-typedef ModelSize MeasureModel(const Config* config, Mesh* mesh);
-
-// Whether this run, or the one that --plan describes, is on GPUs.
-static inline bool is_for_gpu(const PlanConfig* plan) {
-    return device_info().is_gpu || plan->gpu || plan->gpu_memory || plan->gpu_tflops;
-}
-
-void plan_print(const Config* config, MeasureModel* measure);
-
-// Ends a job that needs `bytes` on a rank and does not have them, and suggests a layout that fits.
-void plan_fail_to_fit(const Config* config, MeasureModel* measure, int64_t bytes)
-    __attribute__((noreturn));
-
-// The peak FLOP/s in this build's precision, by the GPU's data sheet, or 0 if it is not known.
-double gpu_peak_flops(const char* name);
+#include "folder.h"
+#include "plan.h"
 
 // ---------------------------------------------------------------------------------------------
 // Sampling (sampler.c)
@@ -74,48 +46,77 @@ void sampler_choose(Sampler* s, const floatX* logits, Range owned);
 json_t* sampler_finish(const Sampler* s);
 
 // ---------------------------------------------------------------------------------------------
-// The run (run.c)
+// Stopping early (stop.c)
+
+// Signals are caught first of all, so that an early one is not lost. A run that has nothing to save
+// releases them again, and they then end it at once.
+void stop_catch_signals(void);
+void stop_release_signals(void);
+
+// The run stops early enough before `minutes` are over, so that a save of this length still fits.
+void stop_set_time_limit(double minutes, double save_seconds);
+
+// A reason to stop is the number of a signal, or one of these.
+enum { KEEP_RUNNING = 0, OUT_OF_TIME = 1000, PENDING_ERROR };
+
+// Call the first before each micro-batch: it is true on all ranks after a signal or an error on any
+// of them, or when the time is almost over. The second looks only for an error, before results are
+// used. The third gives the reason that they have found.
+bool stop_is_requested(void);
+bool stop_has_error(void);
+int stop_reason(void);
+const char* stop_reason_name(void);
+
+// ---------------------------------------------------------------------------------------------
+// The run
 
 // A file of JSON lines, which only rank 0 opens.
 typedef struct {
     FILE* file;
     int64_t done_step;  // after a resume: the step that is already validated or sampled, or -1
+    char* held_lines;   // `file` writes to these until the run has a folder
+    size_t held_bytes;
 } Log;
 
 typedef struct {
     Config config;
+    Machine machine;
     Mesh mesh;
     const char* device;  // its description
     double peak_flops;   // of the whole job, or 0 if it is not known
 
-    Checkpoint source;       // the file that the weights come from, if any
-    bool resumes;            // whether the run continues from that file
-    int64_t trained_length;  // the longest sequence that those weights were trained on
+    Checkpoint source;          // the file that the weights come from, if any
+    const char* source_folder;  // if that file is the newest checkpoint of a run's folder
+    bool resumes;               // whether the run continues from that file
+    int64_t trained_length;     // the longest sequence that those weights were trained on
     TokenizerInfo tokenizer;
     DataLoader train, val;
+    uint64_t train_checksum, val_checksum;  // on rank 0
     Sampler sampler;
 
     Log log, samples;
     bool has_results;  // this job has reported a step, a validation or a sample
     int64_t step;      // the number of steps done
     int64_t first_step, saved_step;
-    double saved_at;
+    double saved_at;      // or the start of training, before the first save
+    double save_seconds;  // that the last save took
 } Run;
 
-// Setting up, in this order. Signals are caught first of all, so that an early one is not lost.
-void run_catch_signals(void);
-void run_open_inputs(Run* run);  // and completes the settings, which is all that --plan needs
-void run_start_devices(Run* run);
+// The data that most of the run's time goes to, or NULL if there is none.
+static inline const DataLoader* run_main_data(const Run* run) {
+    const DataLoader* data = run->config.eval ? &run->val : &run->train;
+    return data->stream.files ? data : NULL;
+}
+
+// Setting up, in this order. The first two (inputs.c) are all that --plan needs.
+void run_open_inputs(Run* run);
+void run_create_loaders(Run* run);
+void run_start_devices(Run* run, MeasureModel* measure);  // and chooses the layout
 void run_load_weights(Run* run, Params* params);
 void run_open_outputs(Run* run, const ModelSize* size);
 
 // Returns the exit status.
 int run_finish(Run* run);
-
-// Call the first before each micro-batch. It is true on all ranks after a signal on any of them, or
-// when --max-minutes are almost over. The second repeats its last answer.
-bool run_should_stop(void);
-bool run_is_stopping(void);
 
 // What is due after the step that was just done.
 bool run_is_complete(const Run* run);
@@ -123,15 +124,29 @@ bool run_validation_is_due(const Run* run);
 bool run_sample_is_due(const Run* run);
 void run_save_if_due(Run* run, const Params* params);
 
+// The targets of the sequences [first, end). The count is cut short if the run has to stop.
+int64_t run_count_targets(const DataLoader* data, int64_t first, int64_t end);
+
 // The gradients and the data of the step in progress.
 void run_dump_gradients(const Run* run, const Params* params, double loss);
 uint64_t run_batch_checksum(const Run* run);
+
+// Choosing the settings that depend on the inputs (defaults.c), in this order.
+void defaults_for_data(Run* run, int64_t prompt_file_tokens);
+void defaults_for_model(Run* run);
+void defaults_for_training(Run* run);  // when the number of steps is known
 
 // ---------------------------------------------------------------------------------------------
 // Reports (report.c)
 
 void report_summary(const Run* run, const ModelSize* size);
+
+// Opens the logs and records the settings. Without a folder it holds the logs in memory, and a
+// second call, when there is a folder, moves them there.
 void report_open_files(Run* run);
+
+// The settings of the latest start in a folder, with "ranks", or NULL if they cannot be read.
+json_t* report_read_settings(const char* dir);
 
 // Whether the folder's log has a training step, as it does when a run's checkpoints were moved.
 bool report_has_steps(const char* dir);

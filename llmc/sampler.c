@@ -69,7 +69,7 @@ Sampler sampler_create(const Config* config, const TokenizerInfo* tokenizer,
     s.prompt = c->prompt ? (int64_t)strlen(c->prompt) : max64(1, prompt_file->count);
     s.tokens = HOST_ALLOC(int32_t, s.prompt + c->length);
     if (s.prompt > config->data.seq_len) {
-        say("note: the prompt has %ld tokens, and the model sees only the last %ld; raise -t",
+        say("note: the prompt has %ld tokens, and the model sees only the last %ld",
             s.prompt, config->data.seq_len);
     }
     s.tokens[0] = tokens_are_bytes && vocab > '\n' ? '\n' : (int32_t)config->data.eot;
@@ -119,7 +119,7 @@ void sampler_choose(Sampler* s, const floatX* logits, Range owned) {
     free(host);
     // Of the ranks that have the best score, the one with the lowest id wins.
     const bool has_best = best == job_max(best);
-    const int32_t token = (int32_t)-job_max(has_best ? (double)-choice : -INFINITY);
+    const int32_t token = (int32_t)job_min(has_best ? (double)choice : INFINITY);
     if (token == s->config->stop_token) {
         s->end = s->count;
     } else {

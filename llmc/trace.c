@@ -42,11 +42,19 @@ static void write_name(const char* kind, const char* name, int rank, Stream stre
             ftell(trace.file) > 0 ? "," : "[", rank + 1, thread_id(rank, stream), kind, name, rank);
 }
 
+// Every trace starts with the name of rank 0's first track.
+static bool is_trace(FILE* file) {
+    const char expected[] = "[\n{\"ph\":\"M\",\"pid\":1,\"tid\":1,\"name\":\"thread_name\","
+                            "\"args\":{\"name\":\"compute 0\"}}";
+    char start[sizeof expected] = "";
+    return fread(start, sizeof start - 1, 1, file) == 1 && strcmp(start, expected) == 0;
+}
+
 void trace_open(const char* path) {
     trace.path = path;
     trace.last = &trace.first;
     if (path && job.rank == 0) {
-        trace.file = file_create(path, "trace", "\"thread_name\"");
+        trace.file = file_create(path, "trace", is_trace);
     }
     for (int rank = 0; trace.file && rank < job.size; rank++) {
         write_name("thread", "compute", rank, STREAM_COMPUTE);
@@ -136,7 +144,7 @@ void trace_flush(void) {
     free(all);
     if (trace.file && (fputs(ENDING, trace.file) == EOF ||
                        fseek(trace.file, -(long)strlen(ENDING), SEEK_CUR) != 0)) {
-        fail("cannot write %s: %s", trace.path, strerror(errno));
+        fail_after_saving("cannot write %s: %s", trace.path, strerror(errno));
     }
     trace.written += most * job.size;
     if (trace.written > MAX_SPANS) {

@@ -57,22 +57,24 @@ fi
 
 echo
 echo "== 1. Learn at 256 tokens per sequence. The ranks take different sequences (data parallelism)."
-show ./train_gpt_cp -i "$data" "${model[@]}" -t 256 -b 4 -d 2K -x 600 -l 6e-3 -u 30 -q 0.1 \
+show ./train_gpt_cp -i "$data" "${model[@]}" -t 256 -b 4 -d 2K -x 600 \
     -o "$out/short" > >(every_50th_step)
 
 # A sequence and its last target are 131,073 tokens, and a token may take up to four bytes.
-files=("$data")
+long_data=$data
 if ! ./train_gpt_cp -i "$data" "${model[@]}" -t 1 -x 0 | awk '/^train / && $2 <= 131072 { exit 1 }'; then
     echo "note: $data is shorter than one sequence of 128K, so it is repeated"
-    while ((${#files[@]} * $(wc -c <"$data") < 8 * 131073)); do files+=("$data"); done
+    long_data=$(mktemp -d "$out/repeated-XXX")
+    for ((copy = 0; copy * $(wc -c <"$data") < 8 * 131073; copy++)); do
+        cp "$data" "$long_data/$copy-${data##*/}"
+    done
 fi
 
 echo
 echo "== 2. Continue at 131,072 tokens per sequence. The ranks share each sequence (Ring Attention)."
 echo "   The loss starts higher: this model has never seen a token more than 255 places back."
-show ./train_gpt_cp -i "${files[@]}" -e "$out/short/step_00000600.safetensors" -t 128K \
-    --cp "$ranks" -x 2 -l 1e-3 -o "$out/long"
+show ./train_gpt_cp -i "$long_data" -e "$out/short" -t 128K -d 128K -x 2 -o "$out/long"
 
 echo
 echo "Done in $((SECONDS / 60))m$((SECONDS % 60))s. Logs and checkpoints are in $out."
-echo "To go on: scripts/mpirun.sh $ranks ./train_gpt_cp --cp $ranks -o '$out/long' --resume -x 10"
+echo "To go on: scripts/mpirun.sh $ranks ./train_gpt_cp -o '$out/long' --resume -x 10"

@@ -18,24 +18,34 @@ export OMPI_MCA_mpi_yield_when_idle OMPI_MCA_btl_vader_single_copy_mechanism OMP
 relay() {
     cat 2>/dev/null || { kill -USR1 $$ && cat >/dev/null; } || true
 }
+mpirun='' requested=''
 stop() {
-    kill "-$1" "$mpirun" 2>/dev/null || true
-    interrupted=1
+    requested=$1 interrupted=1
+    [[ -z $mpirun || -z $requested ]] || kill "-$requested" "$mpirun" 2>/dev/null || true
 }
+on_ctrl_c=USR1 # and a second one ends the job at once
+trap 'stop $on_ctrl_c; on_ctrl_c=TERM' INT
+trap 'stop USR1' USR1 USR2 TERM HUP QUIT XCPU ALRM
+
+# mpirun drops a signal that comes before its ranks have started. So the job's first byte of output
+# tells this script, by SIGURG, to send that signal again.
+relay_output() {
+    dd bs=1 count=1 2>/dev/null || true
+    kill -URG $$ 2>/dev/null || true
+    relay
+}
+trap 'stop "$requested"' URG
 
 # With -m, a job has a process group of its own, which Ctrl-C does not reach. The relay of stderr
 # holds the pipe to the relay of stdout open, as descriptor 3. So waiting for the job waits for both.
 set -m
-mpirun --oversubscribe --bind-to none -np "$ranks" "$@" 2> >(relay 3>&1 >&2) | relay &
+mpirun --oversubscribe --bind-to none -np "$ranks" "$@" 2> >(relay 3>&1 >&2) | relay_output &
 mpirun=$(jobs -p) job=$!
 (while kill -0 $$; do sleep 1; done && stop TERM) &>/dev/null & # in case this script is killed
 watcher=$!
 disown "$watcher"
 set +m
 
-on_ctrl_c=USR1 # and a second one ends the job at once
-trap 'stop $on_ctrl_c; on_ctrl_c=TERM' INT
-trap 'stop USR1' USR1 TERM HUP
 trap 'kill -- "-$watcher"' EXIT
 for ((interrupted = 1; interrupted; )); do # a signal also ends a wait
     interrupted=0 status=0

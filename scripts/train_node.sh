@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # GPT-2 small (d12) at 128K context on one machine with 8 GPUs, with any scheme:
 #
-#   make && scripts/train_node.sh ring -i 'shards/train_*.bin' -j 'shards/val_*.bin' -o runs/d12
+#   make && scripts/train_node.sh ring -i shards -o runs/d12
 #
 # Flags after the scheme go to the trainer, and override those below.
 set -euo pipefail
@@ -20,7 +20,8 @@ hybrid) layout=(--cp-scheme ring --ulysses 4) ;;
     ;;
 esac
 
-# A step is four sequences, the half million tokens that GPT-2 was trained with.
+# A step is four sequences, the half million tokens that GPT-2 was trained with. The learning rate
+# and the warm-up are those of llm.c for that batch.
 exec "$here/mpirun.sh" 8 "${TRAINER:-$here/../train_gpt_cp}" \
     -e d12 -t 128K -d 512K --rope-theta 1e6 --cp 8 "${layout[@]}" -z 1 \
-    -l 6e-4 -u 700 -q 0.1 -c 0.1 "${@:2}"
+    -l 6e-4 -u 700 "${@:2}"

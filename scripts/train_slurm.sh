@@ -2,7 +2,7 @@
 # GPT-2 small (d12) at 128K context on two machines with 8 GPUs each. From the top of the checkout:
 #
 #   make DEVICE=cuda
-#   sbatch scripts/train_slurm.sh -i 'shards/train_*.bin' -o runs/d12 -n 100 --resume
+#   sbatch scripts/train_slurm.sh -i shards -o runs/d12 --resume
 #
 # Ulysses groups are neighbouring ranks, so their all-to-alls stay on NVLink inside a machine. Only
 # the ring, whose transfers hide behind attention, crosses the network. Ulysses 4 divides d12's 12
@@ -16,6 +16,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 ranks=${SLURM_NTASKS:?start this with sbatch}
 
@@ -25,15 +26,15 @@ export OMPI_MCA_odls_base_sigkill_timeout=${OMPI_MCA_odls_base_sigkill_timeout:-
 # Where Slurm has PMIx, `srun --mpi=pmix --kill-on-bad-exit` can replace mpirun.
 set -m # in a process group of its own, mpirun does not get the signals that are meant for this script
 mpirun -np "$ranks" --bind-to none "${TRAINER:-./train_gpt_cp}" \
-    -e d12 -t 128K -d 512K --rope-theta 1e6 --cp "$ranks" --ulysses 4 -z 1 \
-    -l 6e-4 -u 700 -q 0.1 -c 0.1 "$@" </dev/null &
+    -e d12 -t 128K -d 512K --rope-theta 1e6 --cp "$ranks" --cp-scheme ring --ulysses 4 -z 1 \
+    -l 6e-4 -u 700 "$@" </dev/null &
 job=$! cancelled=0 status=0
 set +m
 
 # Slurm sends SIGUSR1 five minutes before the limit. mpirun passes it on, and the ranks save and exit
 # with 75.
 trap 'kill -USR1 $job' USR1
-trap 'kill -USR1 $job; cancelled=1' TERM INT
+trap 'kill -USR1 $job; cancelled=1' TERM INT HUP
 while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
 wait "$job" || status=$?
 

@@ -86,7 +86,7 @@ static void add_balanced(Result* r, const Layout* layout, Mask mask) {
 
         const int64_t tiles =
             mask_count_tiles(mask, e.own, e.own) + mask_count_tiles(mask, e.own, e.fetched);
-        const double bytes = balanced_share_sent(&e, layout->ranks);
+        const double bytes = balanced_share_sent(&e, layout->ranks, (Passes){sizeof(floatX), true});
         total += (double)tiles;
         busiest = fmax(busiest, (double)tiles);
         most_bytes = fmax(most_bytes, bytes);

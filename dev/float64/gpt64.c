@@ -169,17 +169,16 @@ static Node* new_node(Sequence* seq, const char* layer, int64_t width, Node init
 
 static void lookup_backward(const Sequence* seq, const Node* y) {
     for (int64_t t = 0; t < seq->length; t++) {
-        int64_t id = y->ids ? y->ids[t] : t;
-        add_scaled(y->weight->grad + id * y->width, 1, y->grad + t * y->width, y->width);
+        add_scaled(y->weight->grad + y->ids[t] * y->width, 1, y->grad + t * y->width, y->width);
     }
 }
 
-// An embedding. If ids is NULL, token t looks up row t.
+// An embedding.
 static Node* lookup(Sequence* seq, const char* table, const int32_t* ids) {
     int64_t C = seq->gpt->config.channels;
     Node* y = new_node(seq, table, C, (Node){.ids = ids, .backward = lookup_backward});
     for (int64_t t = 0; t < seq->length; t++) {
-        add_scaled(y->value + t * C, 1, y->weight->weight + (ids ? ids[t] : t) * C, C);
+        add_scaled(y->value + t * C, 1, y->weight->weight + ids[t] * C, C);
     }
     return y;
 }
@@ -441,12 +440,12 @@ static Node* swiglu(Sequence* seq, Node* gate, Node* up) {
 // ---------------------------------------------------------------------------------------------
 // The model
 
-static Node* forward(Sequence* seq, const int32_t* tokens) {
+static Node* forward(Sequence* seq, const int32_t* tokens, const int32_t* positions) {
     const Gpt64Config* c = &seq->gpt->config;
     seq->block = -1;
     Node* x = lookup(seq, "tokens", tokens);
     if (c->positions) {
-        x = add(seq, x, lookup(seq, "positions", NULL));
+        x = add(seq, x, lookup(seq, "positions", positions));
     }
     for (seq->block = 0; seq->block < c->layers; seq->block++) {
         Node* h = norm(seq, "attention_norm", x);
@@ -480,16 +479,19 @@ double gpt64_add_sequence(Gpt64* gpt, const int32_t* tokens, int64_t length, dou
     for (int64_t t = 0; t <= length; t++) {
         ids[t] = tokens[t] & (starts_document - 1);
     }
+    // RoPE depends only on distances, so it needs no positions that start again in each document.
+    int32_t* positions = zeros(length, sizeof(int32_t));
+    int64_t document = 0;  // its first token
     for (int64_t t = 0; t < length; t++) {
-        int64_t first = t;
-        while (first > 0 && ids[first] != c->eot && !(tokens[first] & starts_document) &&
-               t - first + 1 != c->window) {
-            first--;
+        if (ids[t] == c->eot || tokens[t] & starts_document) {
+            document = t;
         }
-        seq.first_key[t] = first;
+        const bool window_is_shorter = c->window > 0 && t - document >= c->window;
+        seq.first_key[t] = window_is_shorter ? t - c->window + 1 : document;
+        positions[t] = (int32_t)(c->doc_positions ? t - document : t);
     }
 
-    Node* logits = forward(&seq, ids);
+    Node* logits = forward(&seq, ids, positions);
     logits->grad = zeros(length * c->vocab, sizeof(double));
     double loss = 0;
     for (int64_t t = 0; t < length; t++) {
@@ -517,6 +519,7 @@ double gpt64_add_sequence(Gpt64* gpt, const int32_t* tokens, int64_t length, dou
     }
     free(seq.first_key);
     free(ids);
+    free(positions);
     return loss;
 }
 

@@ -17,17 +17,14 @@ from vocabulary import BYTES, Vocabulary
 # YaRN with a huge factor stops every pair of a head that turns less than once in 64 tokens. The six
 # pairs that still turn give the order of the digits. The others find them by their content, which
 # looks the same from any distance.
-ROPE = (
-    "--rope-theta 1e6 --rope-scaling yarn --rope-factor 1e6 --rope-length 64 --yarn-beta-fast 2"
-    " --yarn-attention-factor 1"
-)
+ROPE = "--rope-theta 1e6 --rope-scaling yarn --rope-factor 1e6 --rope-length 64 --yarn-beta-fast 2"
 
 # A sequence has only five targets, so the task is learned where sequences are short and cheap. The
 # long stages only have to sharpen attention, against more and more keys. The attention factor helps
 # with that, and rises a little in each of them, so that the model can adapt to it.
 STAGES = [
     # length, sequences in a step, steps, flags
-    (16, 64, 1000, f"-l 3e-3 {ROPE}"),
+    (16, 64, 1000, "-l 3e-3 --yarn-attention-factor 1"),
     (24, 32, 600, "-l 2e-3"),
     (32, 32, 600, "-l 2e-3"),
     (64, 32, 800, "-l 2e-3"),
@@ -54,9 +51,12 @@ def random_depth(draw: random.Random, length: int) -> float:
 
 
 def train(trainer: str, ranks: int, out: Path) -> str:
-    """Returns the last checkpoint. Stages that are already in `out` are not repeated."""
+    """Returns the last stage's folder. Stages that are already in `out` are not repeated."""
     vocabulary = Vocabulary(BYTES)
-    (out / "shards.json").write_text(json.dumps(vocabulary.record()))
+    record, record_path = json.dumps(vocabulary.record()), out / "shards.json"
+    if record_path.exists() and record_path.read_text() != record:
+        sys.exit(f"error: {record_path} is for other shards; choose another --out")
+    record_path.write_text(record)
     model = "tiny"
     for stage, (length, sequences, steps, flags) in enumerate(STAGES, 1):
         start, run = time.monotonic(), out / f"stage_{stage}"
@@ -65,17 +65,17 @@ def train(trainer: str, ranks: int, out: Path) -> str:
         shard = haystack.write(out / f"passkeys_{stage}", length, depths)
         cp = ranks if sequences < 4 else 1  # otherwise the ranks take different sequences
         batch = 1 if cp > 1 else -(-sequences // ranks)
-        sizes = f"-t {length} -b {batch} -d {sequences * length} --cp {cp} --doc-mask"
-        schedule = f"-x {steps} -u {steps // 20} -q 0.1"
+        sizes = f"-t {length} -b {batch} -d {sequences * length} --cp {cp} -z 0 -r 0"
+        schedule = f"-x {steps} -u {steps // 20} -c 0"
         command = [trainer, "-e", model, "-i", str(shard), "-o", str(run), "--resume"]
-        command += shlex.split(f"{sizes} {schedule} {flags}")
+        command += shlex.split(f"{sizes} {schedule} {ROPE} {flags}")
         print(f"$ mpirun -np {ranks} {shlex.join(command)}", flush=True)
         if status := subprocess.call([*launcher(ranks), *command], stdout=subprocess.DEVNULL):
             sys.exit(status)
         losses, tenth = [line["loss"] for line in read_log(log_path(run))], -(-steps // 10)
         first, last = sum(losses[:tenth]) / tenth, sum(losses[-tenth:]) / tenth
         print(f"  the loss went from {first:.4f} to {last:.4f} in {time.monotonic() - start:.0f} s")
-        model = str(run / f"step_{steps:08}.safetensors")
+        model = str(run)
     return model
 
 

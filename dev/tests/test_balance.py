@@ -25,7 +25,7 @@ def test_128k_on_eight_ranks():
     "ranks, flags, expected",
     [
         (1, "", 1),
-        (2, "--cp 2", 1),
+        (2, "--cp 2 --cp-layout zigzag", 1),
         (2, "--cp 2 --cp-layout contiguous", 100 / 68),
         (4, "--cp 2 --cp-layout contiguous -d 8K", 100 / 68),  # with DP
         (2, "--cp 2 --cp-scheme ulysses --channels 24 --heads 3", 4 / 3),
@@ -34,14 +34,13 @@ def test_128k_on_eight_ranks():
 )
 def test_the_log_has_the_imbalance(tmp, ranks, flags, expected):
     model = SMALL, "--layers 1 -t 2K -x 2"
-    out = train("-i", sample_text(tmp), *model, flags, "-o", tmp, ranks=ranks).succeeds().out
+    train("-i", sample_text(tmp), *model, flags, "-o", tmp, ranks=ranks).succeeds()
     assert read_log(tmp, "cp_imbalance") == pytest.approx([expected] * 2)
-    assert out.count("try --cp-scheme balanced") == (expected > 1.15), out
 
 
 def test_a_resumed_run_has_the_same_bits(tmp):
     text = sample_text(tmp)
-    flags = "-i", text, SMALL, "-t 700 --doc-mask --eot 10 --cp 3 --cp-scheme balanced -k constant"
+    flags = "-i", text, SMALL, "-t 700 --doc-mask --eot 10 --cp 3 --cp-scheme balanced -k constant -u 0"
     train(*flags, "-x 4 -o", tmp / "whole", ranks=3, precision="bf16").succeeds()
     for steps in ("-x 2", "-x 4"):
         train(*flags, steps, "--resume -o", tmp / "parts", ranks=3, precision="bf16").succeeds()

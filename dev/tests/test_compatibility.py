@@ -91,6 +91,9 @@ COMMANDS = {
     ),
 }
 
+# These give the earlier defaults, as docs/changelog.md says. A command's own flags come after them.
+EARLIER_DEFAULTS = "-l 3e-4 -u 0 -q 1 -c 0 --doc-positions 0 --file-documents 0 --unique-files 0"
+
 # The gpt checkpoint has this data file and this prompt. In both, the byte 0xff is not UTF-8.
 ODD_NAME = os.fsdecode(b"caf\xc3\xa9 \xff.txt")
 ODD_PROMPT = os.fsdecode(b"th\xc3\xa9 \xff")
@@ -128,7 +131,8 @@ def check_figures(out, recorded, precision):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_command_gives_the_same_figures(folder, name):
     precision, ranks, flags = COMMANDS[name]
-    train(flags, "-o out", cwd=folder, ranks=ranks, precision=precision).succeeds()
+    earlier = EARLIER_DEFAULTS, "-v 20 -m 20" if "-j " in flags and "--eval" not in flags else ""
+    train(*earlier, flags, "-o out", cwd=folder, ranks=ranks, precision=precision).succeeds()
     check_figures(folder / "out", RECORDED["commands"][name], precision)
 
 

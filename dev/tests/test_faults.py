@@ -22,18 +22,18 @@ from harness import (
     words_of,
 )
 
-FOREVER = "-t 32 -d 128 -x 100000000 -k constant"
+FOREVER = "-t 32 -d 128 -x 100000000 -k constant -u 0"
 
 
 @contextlib.contextmanager
-def started(tmp, *flags, ranks=1, env=None):
+def started(tmp, *flags, ranks=1, env=None, cwd=None):
     """A trainer in the background. Each rank writes its process id to tmp/pid.RANK."""
     launcher = [ROOT / "scripts/mpirun.sh", ranks] if ranks > 1 else []
     script = ["sh", "-c", 'echo $$ >"$0/pid.${OMPI_COMM_WORLD_RANK:-0}"; exec "$@"', tmp]
     command = words_of(*launcher, script, build("bf16") / "train_gpt_cp", *flags)
     with (tmp / "output").open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        job = subprocess.Popen(command, env=os.environ | QUICK | (env or {}), **streams)
+        job = subprocess.Popen(command, env=os.environ | QUICK | (env or {}), cwd=cwd, **streams)
     try:
         yield job
     finally:
@@ -56,7 +56,7 @@ def test_killed_at_random_moments(tmp, note):
     """KILLS=200 asks for more."""
     kills, draw, out = int(os.environ.get("KILLS", 10)), random.Random(0), tmp / "killed"
     text = sample_text(tmp, 3000)
-    flags = "-i", text, "-j", text, "-t 64 -d 128 -n 2 --keep 2 -v 2 -m 1 -k constant --cp 2 -z 1"
+    flags = "-i", text, "-j", text, "-t 64 -d 128 -n 2 --keep 2 -v 2 -m 1 -k constant -u 0 --cp 2 -z 1"
     in_a_save = 0
     for kill in range(kills):
         with started(tmp, *flags, "-x 1000000 --resume -o", out, ranks=2) as job:
@@ -147,10 +147,14 @@ def test_a_checkpoint_missing_on_one_rank(tmp):
 
 def test_data_cut_while_it_is_read(tmp):
     text = sample_text(tmp)
-    with started(tmp, "-i", text, SMALL, FOREVER) as job:
+    with started(tmp, "-i", text, SMALL, FOREVER, "-o", tmp) as job:
         wait_for(job, has_printed(tmp, "| loss"))
         text.write_bytes(b"")
         assert job.wait(60) == 1 and has_printed(tmp, "error: a data file was cut short")()
+    steps = read_log(tmp, "step")[-1]
+    assert checkpoint(tmp, steps).exists()
+    sample_text(tmp)
+    assert f"step_{steps:08}" in train("--resume -x", steps + 1, "-o", tmp).succeeds().out
 
 
 def test_weights_that_are_not_finite(tmp):

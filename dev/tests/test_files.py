@@ -31,6 +31,7 @@ def contents(folder):
         ("--trace ./text.txt", "already reads"),
         ("--dump-grads weights", "is not a gradient file"),
         ("--dump-grads notes", "is not a gradient file"),
+        ("--trace notes.partial", "is not a trace"),
         ("--trace run/log.jsonl", "is not a trace"),
         ("--trace new --dump-grads ./new", "already reads or writes"),
         ("-o new --trace new/log.jsonl", "already reads or writes"),
@@ -45,7 +46,7 @@ def test_an_output_replaces_no_other_file(done, flags, phrase):
     for name in ["notes.partial", "other/run_settings.json"] + ["other/log.jsonl"] * (
         "-j" in flags
     ):
-        (done / name).write_text("mine\n")
+        (done / name).write_text('mine: "thread_name" "seq-len" "gpt_cp_content":"gradients"\n')
     before = contents(done)
     train("-i text.txt -t 32 -x 1", flags, cwd=done).rejects(phrase)
     assert before.items() <= contents(done).items()

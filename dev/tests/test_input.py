@@ -155,7 +155,6 @@ def test_bad_paths(tmp):
     os.mkfifo(tmp / "pipe")
     train("-i", tmp / "absent.txt", ranks=3).rejects("absent.txt", "No such file")
     train("-i", tmp / "*.bin").rejects("no file matches")
-    train("-i", tmp).rejects("is a folder")
     train("-i", tmp / "pipe").rejects("is a pipe")
     train(*data, "-j", tmp / "absent").rejects("absent")
     assert (
@@ -171,7 +170,7 @@ def test_too_many_files(tmp):
         pytest.skip("this system can map 70,000 files")
     for i in range(700):
         (tmp / f"{i}.txt").write_bytes(b"text\n")
-    train("-i", [tmp / "*.txt"] * 100).rejects("70000 files", "vm.max_map_count", "data/prepare.py")
+    train("-i", [tmp / "*.txt"] * 100, "--unique-files 0").rejects("70000 files", "vm.max_map_count", "data/prepare.py")
 
 
 def test_folders_with_different_eot_tokens(tmp):
@@ -279,8 +278,10 @@ def test_impossible_setting(tmp, ranks, flags, phrases):
         ("--eval", "-j GLOB"),
         ("-g 5", "-s N"),
         ("--prompt a --prompt-file b", "only prompt"),
-        ("--resume", "-o DIR"),
-        ("-n 5", "-o DIR"),
+        ("--resume -o none", "-o DIR"),
+        ("-n 5 -o none", "a run that saves"),
+        ("-k constant -q 0.1", "-k cosine"),
+        ("--atomic-dq", "DEVICE=cuda"),
         ("-v 5", "-j"),
         ("--reference x", "test_gpt_cp"),
         ("--attention plain", "DEVICE=cuda"),
@@ -296,7 +297,7 @@ def test_help(tmp):
     train().rejects("-i FILE", "--help")
     out = train("--help", ranks=2).succeeds().out
     assert out.count("Trains a GPT") == 1 and "mpirun -np" in out
-    assert re.search(r"-l --lr X +peak learning rate \[3e-4\]", out)
+    assert re.search(r"--beta1 X +decay of the first moment \[0.9\]", out)
     assert max(map(len, out.splitlines())) <= 100
     assert "--reference" in check("--help").succeeds().out
     assert re.fullmatch(r"train_gpt_cp \d+\.\d+\.\d+ \(fp32\)\n", train("--version").out)

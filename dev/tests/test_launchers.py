@@ -32,6 +32,11 @@ from test_faults import FOREVER, has_printed, started, wait_for
         ("SIGUSR1", 1, "job"),
         ("SIGTERM", 1, "job"),
         ("SIGINT", 1, "job"),
+        ("SIGHUP", 1, "job"),
+        ("SIGUSR2", 1, "job"),
+        ("SIGQUIT", 1, "job"),
+        ("SIGALRM", 1, "job"),
+        ("SIGXCPU", 2, "one rank"),
         ("SIGUSR1", 2, "job"),
         ("SIGTERM", 2, "one rank"),
         ("SIGTERM", 2, "job"),
@@ -52,6 +57,18 @@ def test_a_signal_saves_the_last_whole_step(tmp, name, ranks, target):
         ).succeeds()
     assert len({checkpoint(tmp / folder, steps + 1).read_bytes() for folder in "ab"}) == 1
     assert checkpoint(tmp / "a", steps).exists()
+
+
+@pytest.mark.parametrize("delay", [0.03, 0.1, 0.2, 0.3])
+def test_a_signal_during_start_up_is_not_lost(tmp, delay):
+    with started(tmp, "-i", sample_text(tmp), SMALL, FOREVER, "-o", tmp, ranks=2) as job:
+        time.sleep(delay)
+        job.terminate()
+        assert job.wait(60) != 0
+
+
+def test_slurm_appends_to_the_output_of_a_requeued_job():
+    assert "\n#SBATCH --open-mode=append\n" in (ROOT / "scripts/train_slurm.sh").read_text()
 
 
 def test_a_signal_abandons_a_long_step(tmp):

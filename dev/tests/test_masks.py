@@ -42,7 +42,7 @@ def packed(tmp):
     "ranks, flags",
     [
         (1, "-t 60 -d 300 --doc-mask"),
-        (1, "-t 60 -d 300"),
+        (1, "-t 60 -d 300 --doc-mask=0"),
         (2, "-t 120 -d 360 --cp 2 --doc-mask --window 12"),
         (3, "-t 60 -d 300 --cp 3 --cp-layout contiguous --doc-mask -b 2 -r 2"),
         (2, "-t 60 -d 300 --cp 2 --cp-scheme ulysses --doc-mask --loss-chunk 7"),
@@ -69,13 +69,13 @@ def test_packing_does_not_change_the_loss(tmp, packed):
     alone = evaluate(tmp / "alone.bin", "-t 60")
     for length in (60, 120, 600):
         assert math.isclose(evaluate(packed, f"-t {length} --doc-mask"), alone, abs_tol=1e-5)
-    assert not math.isclose(evaluate(packed, "-t 60"), alone, abs_tol=1e-4)
+    assert not math.isclose(evaluate(packed, "-t 60 --doc-mask=0"), alone, abs_tol=1e-4)
 
 
 def test_an_epoch_has_every_packed_sequence(tmp, packed):
     flags = "-t 60 -d 300 --doc-mask -l 0 -o"
     result = train("-i", packed, "-j", packed, MODEL, flags, tmp / "run").succeeds()
-    assert "300 tokens in 5 sequences" in result.out and "warning" not in result.out, result.out
+    assert "300 tokens in 5 sequences" in result.out and "is not packed" not in result.out, result.out
     assert read_log(tmp / "run") == pytest.approx(read_log(tmp / "run", "val_loss"), abs=1e-6)
 
 
@@ -93,8 +93,7 @@ def test_a_step_with_no_target_changes_no_weight(tmp, packed):
 def test_positions_count_from_the_start_of_the_document(tmp, packed):
     train("-i", packed, MODEL, "-t 60 -x 0 --doc-mask -o", tmp / "run").succeeds()
     model = "--eval -e", checkpoint(tmp / "run", 0), "-j", packed
-    assert "trained with --doc-mask" in train(*model).succeeds().out
-    train(*model, "-t 300 --doc-mask -o", tmp / "eval").succeeds()
+    train(*model, "-t 300 -o", tmp / "eval").succeeds()
     assert read_log(tmp / "eval", "by_position")[0][-1]["end"] == 64
 
 
@@ -105,4 +104,4 @@ def test_conversations_are_not_cut_silently(tmp, packed):
     train("-i", packed, SMALL, "-t 60").rejects("0.bin", "the 70 tokens before it")
     (tmp / "loose.bin").write_bytes(masked_shard(conversation(99, seed=0)))
     out = train("-i", tmp / "loose.bin", SMALL, "-t 60 -x 1").succeeds().out
-    assert "is not packed" in out and "without --doc-mask" in out, out
+    assert "is not packed" in out, out

@@ -148,7 +148,7 @@ def test_trace(tmp):
     ],
 )
 def test_schedule(tmp, name, share):
-    flags = f"-t 8 -x 20 -u 2 -l 0.01 -q 0.25 -k {name} -o"
+    flags = f"-t 8 -x 20 -u 2 -l 0.01 -q {1 if name == 'constant' else 0.25} -k {name} -o"
     train("-i", sample_text(tmp), SMALL, flags, tmp).succeeds()
     expected = [0.005, 0.01] + [0.0025 + 0.0075 * share(step) for step in range(2, 20)]
     assert close(read_log(tmp, "lr"), expected, 1e-12)
@@ -192,7 +192,7 @@ def test_resume_is_exact(tmp, precision, ranks, layout):
 
 
 def test_resume_in_another_layout(tmp):
-    flags = "-i", sample_text(tmp), SMALL, "-t 50 -l 1e-3"
+    flags = "-i", sample_text(tmp), SMALL, "-t 50 -l 1e-3 -u 0 -k constant"
     train(*flags, "-d 100 -x 9 -o", tmp / "one").succeeds()
     train(*flags, "-x 3 -z 1 -o", tmp / "many", ranks=2).succeeds()
     out = train("--resume -x 6 --cp 3 -z 1 -o", tmp / "many", ranks=3).succeeds().out
@@ -220,7 +220,6 @@ def test_new_run_from_a_file(tmp):
     start = "-i", text, "-e", checkpoint(tmp / "a", 3)
     train(*start, "-x 1 --cp 2 -o", tmp / "b", ranks=2).succeeds()
     assert close(read_log(tmp / "b"), read_log(tmp / "a")[3:], 1e-6)
-    assert read_log(tmp / "b", "lr") == [3e-4]
 
     train(*start, "-x 1 -t 64 --window 8 --rope-theta 5e5 -o", tmp / "c").succeeds()
     metadata, _ = read_safetensors(checkpoint(tmp / "c", 1))

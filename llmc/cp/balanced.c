@@ -190,13 +190,14 @@ void balanced_find_keys(Exchange* e, const Layout* layout, Shards shards, Mask m
 }
 
 // It sends its own keys in both passes, and a gradient for each key that it fetched.
-double balanced_share_sent(const Exchange* e, int ranks) {
-    const double both_passes = 2 * sizeof(floatX);
-    double bytes = 0;
+double balanced_share_sent(const Exchange* e, int ranks, Passes passes) {
+    const int64_t kv_bytes = kv_element_bytes(passes);
+    const int64_t dkv_bytes = dkv_element_bytes(passes);
+    int64_t bytes = 0;
     for (const Route* r = e->routes; r < e->routes + e->route_count; r++) {
-        bytes += (double)r->count * (r->row >= e->own_row ? both_passes : sizeof(float));
+        bytes += r->count * (r->row >= e->own_row ? kv_bytes : dkv_bytes);
     }
-    return bytes / ((double)((ranks - 1) * e->own.count) * (both_passes + sizeof(float)));
+    return (double)bytes / (double)((ranks - 1) * e->own.count * (kv_bytes + dkv_bytes));
 }
 
 static Tokens balanced_load_batch(ContextParallel* cp, Mask mask) {
@@ -214,7 +215,7 @@ static Tokens balanced_load_batch(ContextParallel* cp, Mask mask) {
 
 static void balanced_allocate(ContextParallel* cp, Arenas* memory) {
     cp->block_count = 2;
-    cp->gathered.kv = ALLOC(&memory->persistent, floatX, cp->ring->size * cp->kv_count);
+    cp->gathered.kv = ALLOC_X(&memory->persistent, cp->ring->size * cp->kv_count);
     cp->gathered.dkv = ALLOC(&memory->backward, float, cp->ring->size * cp->kv_count);
 }
 

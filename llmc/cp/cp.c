@@ -29,7 +29,7 @@ void cp_free(ContextParallel* cp) {
 }
 
 void cp_allocate_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
-    layer->qkv = ALLOC(arena, floatX, cp->shape.queries * qkv_width(&cp->shape));
+    layer->qkv = ALLOC_X(arena, cp->shape.queries * qkv_width(&cp->shape));
     layer->projected = cp->ulysses->size > 1 ? cp->exchanged.projected : layer->qkv;
 }
 

@@ -12,7 +12,7 @@
 #include "llmc/cp.h"
 
 static void megatron_allocate(ContextParallel* cp, Arenas* memory) {
-    cp->gathered.kv = ALLOC(&memory->persistent, floatX, cp->ring->size * cp->kv_count);
+    cp->gathered.kv = ALLOC_X(&memory->persistent, cp->ring->size * cp->kv_count);
     cp->gathered.dkv = ALLOC(&memory->backward, float, cp->ring->size * cp->kv_count);
 }
 

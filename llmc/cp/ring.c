@@ -17,7 +17,7 @@
 
 static void ring_allocate(ContextParallel* cp, Arenas* memory) {
     for (int i = 0; i < 2; i++) {
-        cp->passed.kv[i] = ALLOC(&memory->persistent, floatX, cp->kv_count);
+        cp->passed.kv[i] = ALLOC_X(&memory->persistent, cp->kv_count);
         cp->passed.dkv[i] = ALLOC(&memory->backward, float, cp->kv_count);
     }
     cp->passed.dkv_received = ALLOC(&memory->backward, float, cp->kv_count);
@@ -84,6 +84,7 @@ const CpScheme ring_attention = {ring_allocate, load_every_ranks_block, ring_for
                                  .in_lockstep = true};
 
 // For every other rank: its KV in both passes, and its dKV. megatron.c sends the same amount.
-int64_t ring_bytes_sent(const ContextParallel* cp) {
-    return (cp->ring->size - 1) * cp->kv_count * (int64_t)(2 * sizeof(floatX) + sizeof(float));
+int64_t ring_bytes_sent(const ContextParallel* cp, Passes passes) {
+    const int64_t element_bytes = kv_element_bytes(passes) + dkv_element_bytes(passes);
+    return (cp->ring->size - 1) * cp->kv_count * element_bytes;
 }

@@ -68,10 +68,10 @@ static bool shares_kv_heads(const ContextParallel* cp) {
 void ulysses_allocate(ContextParallel* cp, Arenas* memory) {
     const int64_t n = cp->projected.queries;
     const int64_t all = cp->shape.queries;
-    cp->exchanged.packed = ALLOC(&memory->persistent, floatX, n * total_width(cp, QKV));
-    cp->exchanged.projected = ALLOC(&memory->persistent, floatX, n * qkv_width(&cp->projected));
-    cp->exchanged.out = ALLOC(&memory->persistent, floatX, all * q_width(&cp->shape));
-    cp->exchanged.dqkv = ALLOC(&memory->backward, floatX, all * qkv_width(&cp->shape));
+    cp->exchanged.packed = ALLOC_X(&memory->persistent, n * total_width(cp, QKV));
+    cp->exchanged.projected = ALLOC_X(&memory->persistent, n * qkv_width(&cp->projected));
+    cp->exchanged.out = ALLOC_X(&memory->persistent, all * q_width(&cp->shape));
+    cp->exchanged.dqkv = ALLOC_X(&memory->backward, all * qkv_width(&cp->shape));
     cp->exchanged.delta = ALLOC(&memory->backward, float, all * cp->shape.heads);
     cp->exchanged.dkv =
         ALLOC(&memory->backward, float, shares_kv_heads(cp) ? (n * kv_width(&cp->projected)) : 0);
@@ -174,14 +174,17 @@ void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, con
 }
 
 // The sum of the scatters and gathers above.
-int64_t ulysses_bytes_sent(const ContextParallel* cp, int scatters) {
+int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatters) {
     int64_t scattered[3];  // the columns of each kind
     for (Kind kind = QKV; kind <= DELTA; kind++) {
         scattered[kind] = total_width(cp, kind) - columns_of(cp, kind, cp->ulysses->rank).width;
     }
-    const int64_t gathered =
-        (cp->ulysses->size - 1) * (q_width(&cp->shape) + qkv_width(&cp->shape));
-    const int64_t x_columns = scatters * scattered[QKV] + scattered[OUT] + gathered;
-    return cp->projected.queries *
-           (x_columns * (int64_t)sizeof(floatX) + scattered[DELTA] * (int64_t)sizeof(float));
+    const int64_t peers = cp->ulysses->size - 1;
+    int64_t token_bytes =
+        (scatters * scattered[QKV] + peers * q_width(&cp->shape)) * passes.x_bytes;
+    if (passes.with_backward) {
+        token_bytes += (scattered[OUT] + peers * qkv_width(&cp->shape)) * passes.x_bytes;
+        token_bytes += scattered[DELTA] * (int64_t)sizeof(float);
+    }
+    return cp->projected.queries * token_bytes;
 }

@@ -51,9 +51,10 @@ static Workspace workspace;
 static void (*on_progress)(double flops);
 
 const char* attention_start(const AttentionOptions* options) {
-    if (options->kernels != KERNELS_AUTO) {
-        fail("--attention chooses among GPU kernels, but this is the CPU build; leave it out, or "
-             "build with `make DEVICE=cuda`");
+    if (options->kernels != KERNELS_AUTO || options->atomic_dq) {
+        fail("%s chooses among GPU kernels, but this is the CPU build; leave it out, or "
+             "build with `make DEVICE=cuda`",
+             options->atomic_dq ? "--atomic-dq" : "--attention");
     }
     workspace = workspace_alloc(HUGE_PAGE);
     on_progress = options->on_progress;

@@ -19,8 +19,17 @@ const char* device_start(void) {
                        threads == 1 ? "" : "s");
 }
 
+// A container's limit (cgroup v2 or v1) may be lower than the machine's memory.
+static int64_t machine_memory(void) {
+    const double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    double limits[2] = {machine, machine};
+    read_numbers(&limits[0], 1, "/sys/fs/cgroup/memory.max");
+    read_numbers(&limits[1], 1, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
+    return (int64_t)fmin(machine, fmin(limits[0], limits[1]));
+}
+
 DeviceInfo device_info(void) {
-    return (DeviceInfo){.is_gpu = false, .name = "CPU", .ranks = 1};
+    return (DeviceInfo){.is_gpu = false, .name = "CPU", .ranks = 1, .memory = machine_memory()};
 }
 
 const Transport* device_transport(void) {
@@ -34,13 +43,8 @@ void device_timestamp(double* host, Stream stream) {
     }
 }
 
-// A container's limit (cgroup v2 or v1) may be lower than the machine's memory.
 int64_t device_bytes_available(void) {
-    const double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    double limits[2] = {machine, machine};
-    read_numbers(&limits[0], 1, "/sys/fs/cgroup/memory.max");
-    read_numbers(&limits[1], 1, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
-    return (int64_t)fmin(machine, fmin(limits[0], limits[1])) / job.local_size;
+    return machine_memory() / job.local_size;
 }
 
 // clang-format off

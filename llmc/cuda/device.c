@@ -168,7 +168,10 @@ static int ranks_on_this_gpu = 1;
 static int64_t available_at_start;
 
 DeviceInfo device_info(void) {
-    return (DeviceInfo){.is_gpu = true, .name = gpu.properties.name, .ranks = ranks_on_this_gpu};
+    return (DeviceInfo){.is_gpu = true,
+                        .name = gpu.properties.name,
+                        .ranks = ranks_on_this_gpu,
+                        .memory = (int64_t)gpu.properties.totalGlobalMem};
 }
 
 static int64_t share_of_free_memory(void) {

@@ -1,0 +1,359 @@
+// The memory and the time of one parallel layout. The memory and the bytes sent come from the
+// trainer's own code, so they are exact. The time is estimated here.
+#include "plan.h"
+
+#define LATENCY 1e-5        // the seconds that a transfer takes to start
+#define LAYER_LATENCY 1e-4  // and that the operations of one layer take to start
+
+// Load balance, counted in the attention tiles of one head on one sequence.
+typedef struct {
+    Layout layout;
+    bool balanced;    // for the balanced scheme, which also has the next
+    double sent;      // the most bytes that a rank sends, over what it would send in a ring
+    double busiest;   // the tiles of the busiest rank: what the all-gather scheme waits for
+    double lockstep;  // the slowest rank's tiles, summed over the steps: what a ring waits for
+} Balance;
+
+enum { MAX_EXAMPLES = 16 };
+
+struct Estimator {
+    const Config* config;
+    const Machine* machine;
+    MeasureModel* measure;
+    double pair_seconds;  // for one query and one key of one head
+    int64_t sequences;    // in a step
+
+    // Each example is a batch of one sequence. They make up one or more micro-batches.
+    Batch examples[MAX_EXAMPLES];
+    int64_t micro_batches, micro_batch_size;
+    double ideal_tiles;  // of a mean example, if every tile were full
+
+    int32_t* table;     // memory for the token table of each layout in turn
+    Balance* balances;  // that have been counted, because many plans have the same token layout
+    int balance_count;
+};
+
+// ---------------------------------------------------------------------------------------------
+// The speed of attention
+
+typedef struct {
+    const char* kernels;
+    double forward, backward;  // seconds for one query and one key of one head
+} AttentionSpeed;
+
+// The forward pass has two matmuls. The backward pass has five, or seven if dQ has a kernel of its
+// own. The rates are those published for kernels of the same design, at head sizes 64 and 128.
+static AttentionSpeed attention_speed(const Config* c, const Machine* m) {
+    const double matmul = 2 * (double)c->model.head_size;
+    if (!m->gpu) {
+        const double rate = EFFICIENCY * m->flops;
+        return (AttentionSpeed){"CPU", 2 * matmul / rate, 5 * matmul / rate};
+    }
+    const int64_t asked = c->device.attention;
+    const bool is_bf16 = c->x_bytes == sizeof(bf16);
+    const bool can_use_hopper = is_bf16 && m->gpu->major == 9;
+    if ((asked == KERNELS_HOPPER && !can_use_hopper) || (asked == KERNELS_AMPERE && !is_bf16)) {
+        fail("--attention %s cannot run on the %s in %s; use --attention auto",
+             options_text(c, "attention").text, m->name, is_bf16 ? "bf16" : "fp32");
+    }
+    if (asked == KERNELS_PLAIN || !is_bf16) {  // shared memory limits them; the rate is a guess
+        const double rate = 0.1 * 1e12 * m->gpu->fp32;
+        return (AttentionSpeed){"plain", 2 * matmul / rate, 7 * matmul / rate};
+    }
+    const bool wide = c->model.head_size > 64;
+    const double padded = wide ? 2 * 128 : 2 * 64;
+    if (asked != KERNELS_AMPERE && can_use_hopper) {  // FlashAttention-3
+        const double forward = (wide ? 0.67 : 0.50) * m->flops;
+        const double backward = (wide ? 0.58 : 0.48) * (c->device.atomic_dq ? 1 : 0.82) * m->flops;
+        return (AttentionSpeed){"hopper", 2 * padded / forward, 5 * padded / backward};
+    }
+    // FlashAttention-2. Its instructions cannot reach the peak of the GPUs after Ampere and Ada.
+    const double rate = m->gpu->major == 8 ? (wide ? 0.61 : 0.55) * m->flops
+                                           : (wide ? 0.33 : 0.29) * fmin(m->flops, 989e12);
+    const int backward_matmuls = c->device.atomic_dq ? 5 : 7;
+    return (AttentionSpeed){"ampere", 2 * padded / rate, backward_matmuls * padded / rate};
+}
+
+const char* estimated_kernels(const Config* config, const Machine* machine) {
+    return attention_speed(config, machine).kernels;
+}
+
+// ---------------------------------------------------------------------------------------------
+// The examples
+
+// The documents have from 1 to twice `mean` tokens. With 0, the sequence is one document.
+static void draw_documents(Batch* example, int64_t length, int64_t mean) {
+    enum { EOT = 1 };
+    for (int64_t i = 0; mean > 0 && i < length; i += 1 + (int64_t)(hash64(0, i) % (2 * mean))) {
+        example->inputs[i] = EOT;
+    }
+    batch_end_sequence(example, 0, length, EOT);
+}
+
+static Mask mask_of(const Estimator* e, int64_t example) {
+    return (Mask){e->examples[example].document_start, e->config->model.window};
+}
+
+// Under --doc-mask, the examples are the run's first sequences, up to about 2M tokens.
+static void make_examples(Estimator* e, const DataLoader* data) {
+    const Config* c = e->config;
+    const int64_t length = c->data.seq_len;
+    const bool uses_data = data && c->data.doc_mask && c->plan.doc_length == UNSET;
+    int64_t count = 1;
+    if (uses_data) {
+        count = min64(clamp64((2 << 20) / length, 1, MAX_EXAMPLES), data->sequences);
+    }
+    e->micro_batch_size = min64(c->data.batch, count);
+    e->micro_batches = count / e->micro_batch_size;
+    count = e->micro_batches * e->micro_batch_size;
+
+    int64_t pairs = 0;
+    for (int64_t n = 0; n < count; n++) {
+        e->examples[n] = batch_create(1, length + 2L * e->machine->ranks);  // any layout's padding
+        if (uses_data) {
+            dataloader_fill(&e->examples[n], data, n, n + 1);
+        } else {
+            draw_documents(&e->examples[n], length, c->data.doc_mask ? c->plan.doc_length : 0);
+        }
+        for (int64_t i = 0; i < length; i++) {
+            pairs += i + 1 - mask_earliest_key(mask_of(e, n), i);
+        }
+    }
+    e->ideal_tiles = (double)max64(pairs, 1) / (TILE * TILE) / (double)count;
+}
+
+Estimator* estimator_create(const Config* config, const DataLoader* data, const Machine* machine,
+                            MeasureModel* measure) {
+    Estimator* e = HOST_ALLOC(Estimator, 1);
+    *e = (Estimator){config, machine, measure};
+    const AttentionSpeed speed = attention_speed(config, machine);
+    e->pair_seconds = speed.forward + (config->eval ? 0 : speed.backward);
+    e->sequences = sequences_per_step(&config->data);
+    if (config->eval && (data || !config->plan.ranks)) {  // without data it is a single sample
+        e->sequences = min64(e->sequences, data ? data->sequences : 1);
+    }
+    make_examples(e, data);
+    return e;
+}
+
+void estimator_free(Estimator* e) {
+    for (int i = 0; i < MAX_EXAMPLES; i++) {
+        batch_free(&e->examples[i]);
+    }
+    free(e->table);
+    free(e->balances);
+    free(e);
+}
+
+// ---------------------------------------------------------------------------------------------
+// Load balance
+
+// Of more ranks than this, only some are counted.
+enum { MAX_SAMPLED = 16 };
+
+// The tiles of one rank in one step of a ring, for a mean sequence of a micro-batch.
+static double count_block(const Estimator* e, const Layout* layout, int64_t micro_batch, int rank,
+                          int step) {
+    const Tokens queries = layout_tokens_of(layout, rank);
+    const Tokens keys = layout_tokens_of(layout, (rank - step + layout->ranks) % layout->ranks);
+    int64_t tiles = 0;
+    for (int64_t i = 0; i < e->micro_batch_size; i++) {
+        tiles += mask_count_tiles(mask_of(e, micro_batch * e->micro_batch_size + i), queries, keys);
+    }
+    return (double)tiles / (double)e->micro_batch_size;
+}
+
+// `layout` is for one sequence, and has its table. The ranks that are counted are spread evenly.
+static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int64_t micro_batch) {
+    const int sampled = (int)min64(layout->ranks, MAX_SAMPLED);
+    double totals[MAX_SAMPLED] = {0};
+    Balance balance = {.sent = 1};
+    for (int step = 0; step < layout->ranks; step++) {
+        double slowest = 0;
+        for (int i = 0; i < sampled; i++) {
+            const int rank = (int)(i * (layout->ranks - 1) / max64(1, sampled - 1));
+            const double tiles = count_block(e, layout, micro_batch, rank, step);
+            totals[i] += tiles;
+            slowest = fmax(slowest, tiles);
+            balance.busiest = fmax(balance.busiest, totals[i]);
+        }
+        balance.lockstep += slowest;
+    }
+    return balance;
+}
+
+// The mask of a whole micro-batch, in which the examples repeat if there are too few of them.
+static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t micro_batch) {
+    int32_t* document_start = HOST_ALLOC(int32_t, layout->sequences * layout->length);
+    for (int64_t s = 0; s < layout->sequences; s++) {
+        const Mask example =
+            mask_of(e, micro_batch * e->micro_batch_size + s % e->micro_batch_size);
+        const int32_t first = (int32_t)(s * layout->length);
+        for (int64_t i = 0; i < layout->length; i++) {
+            document_start[first + i] = first + example.document_start[i];
+        }
+    }
+    return document_start;
+}
+
+// The balanced scheme's layout depends on the whole micro-batch. Of a huge one, only the sequences
+// in the first 1M tokens are counted. The ranks have almost the same work, so of many only the
+// first and the last are.
+static Balance count_balanced(const Estimator* e, Layout layout, int64_t micro_batch) {
+    layout.sequences = min64(e->config->data.batch, ceil_div(1 << 20, layout.length));
+    layout.tokens *= layout.sequences;
+    int32_t* document_start = join_examples(e, &layout, micro_batch);
+    const Mask mask = {document_start, e->config->model.window};
+    const Shards shards = balanced_assign_tokens(&layout, mask);
+    const Passes passes = {e->config->x_bytes, !e->config->eval};
+    Balance balance = {0};
+    Exchange x = {0};
+    const int stride = layout.ranks > MAX_SAMPLED ? layout.ranks - 1 : 1;
+    for (int rank = 0; rank < layout.ranks; rank += stride) {
+        balanced_find_keys(&x, &layout, shards, mask, rank);
+        const int64_t tiles =
+            mask_count_tiles(mask, x.own, x.own) + mask_count_tiles(mask, x.own, x.fetched);
+        balance.busiest = fmax(balance.busiest, (double)tiles / (double)layout.sequences);
+        balance.sent = fmax(balance.sent, balanced_share_sent(&x, layout.ranks, passes));
+    }
+    free(x.tokens);
+    free(x.routes);
+    free(shards.list);
+    free(document_start);
+    return balance;
+}
+
+// The mean over the examples' micro-batches.
+static Balance count_balance(Estimator* e, Layout layout, bool balanced) {
+    Balance mean = {layout, balanced};
+    if (!balanced) {
+        layout.table = e->table;
+        layout_assign_tokens(&layout);
+        e->table = layout.table;
+    }
+    for (int64_t i = 0; i < e->micro_batches; i++) {
+        const Balance one =
+            balanced ? count_balanced(e, layout, i) : count_fixed_layout(e, &layout, i);
+        mean.sent += one.sent / (double)e->micro_batches;
+        mean.busiest += one.busiest / (double)e->micro_batches;
+        mean.lockstep += one.lockstep / (double)e->micro_batches;
+    }
+    return mean;
+}
+
+static Balance balance_of(Estimator* e, Layout layout, bool balanced) {
+    layout.tokens /= layout.sequences;
+    layout.sequences = 1;
+    for (int i = 0; i < e->balance_count; i++) {
+        const Layout* other = &e->balances[i].layout;
+        if (other->kind == layout.kind && other->ranks == layout.ranks &&
+            other->length == layout.length && e->balances[i].balanced == balanced) {
+            return e->balances[i];
+        }
+    }
+    const Balance balance = count_balance(e, layout, balanced);
+    e->balances = HOST_RESIZE(e->balances, Balance, e->balance_count + 1);
+    e->balances[e->balance_count++] = balance;
+    return balance;
+}
+
+// ---------------------------------------------------------------------------------------------
+// The time of a step
+
+static double transfer_seconds(const Machine* m, const Group* group, double bytes, double count) {
+    const double rate = machine_has_group_in_one_node(m, group) ? m->link : m->network;
+    return group->size > 1 ? bytes / rate + count * LATENCY : 0;
+}
+
+static bool has_ring_steps(const ParallelConfig* p) {
+    return !uses_all_gather(p) && !is_balanced(p);
+}
+
+// `tiles` is what the slowest rank computes for each head. Only the transfers of K and V overlap
+// the computation, and the ring's last transfer does not.
+static double micro_batch_seconds(const Estimator* e, const Config* c, const Mesh* mesh,
+                                  const ModelSize* size, double tiles) {
+    const Machine* m = e->machine;
+    const ParallelConfig* p = &c->parallel;
+    const double rate = EFFICIENCY * m->flops;
+    const double tokens = (double)size->layout.tokens / mesh->ulysses.size;
+    const double share_of_flops = c->eval ? 1.0 / 3 : (double[]){1, 1.02, 1.25}[p->recompute];
+    const double linear = size->flops_per_token * tokens / mesh->tp.size * share_of_flops / rate;
+
+    const double attention = tiles * size->heads * TILE * TILE * e->pair_seconds;
+
+    // The ring sends KV, and then KV again and dKV.
+    const int sends = mesh->ring.size - 1;
+    const double ring =
+        transfer_seconds(m, &mesh->ring, (double)size->ring_bytes, (c->eval ? 1 : 3) * sends);
+    const double overlapped = !has_ring_steps(p)
+                                  ? fmin(ring / 2, attention / mesh->ring.size)
+                                  : fmin(ring * (1 - 0.5 / fmax(1, sends)), attention);
+    // Ulysses sends QKV and the output, and then dout, delta and dQKV.
+    const double ulysses =
+        transfer_seconds(m, &mesh->ulysses, (double)size->ulysses_bytes, c->eval ? 2 : 5);
+
+    // TP has two all-reduces in each pass, each counted as a reduce-scatter and an all-gather.
+    const double tp_count = c->eval ? 4 : 8 + (p->sp ? 2 : 0) + (p->recompute == 2 ? 2 : 0);
+    const double tp_bytes =
+        tokens * (double)(c->model.channels * c->x_bytes) * (1 - 1.0 / mesh->tp.size);
+    const double tp = transfer_seconds(m, &mesh->tp, tp_count * tp_bytes, tp_count);
+
+    const double layer = attention + ring - overlapped + ulysses + tp + LAYER_LATENCY;
+    return linear + (double)c->model.layers * layer;
+}
+
+// The gradients are reduce-scattered in fp32. Then they are all-gathered, or with ZeRO-1 the
+// weights.
+static double update_seconds(const Machine* m, const Config* c, const Mesh* mesh,
+                             int64_t parameters) {
+    const int64_t gathered_bytes = c->parallel.zero ? c->x_bytes : (int64_t)sizeof(float);
+    const double bytes = (double)(parameters * ((int64_t)sizeof(float) + gathered_bytes));
+    const double sent = bytes * (1 - 1.0 / mesh->replicas.size) / mesh->tp.size;
+    return c->eval ? 0 : transfer_seconds(m, &mesh->replicas, sent, 1);
+}
+
+// Ranks differ only under Ulysses, and only in their numbers of query heads and of KV heads. Those
+// are within 1 and within 2 of each other, so a few bits tell the ranks apart.
+static int kind_of_rank(const Config* c, const Group* ulysses) {
+    const int64_t heads = c->model.heads / c->parallel.tp;
+    const int64_t group = c->model.heads / c->model.kv_heads;
+    const int64_t first = ulysses->rank * heads / ulysses->size;
+    const int64_t last = (ulysses->rank + 1) * heads / ulysses->size - 1;
+    return (int)((last - first) % 2 * 4 + (last / group - first / group) % 4);
+}
+
+Plan estimate(Estimator* e, const ParallelConfig* layout) {
+    const Machine* m = e->machine;
+    Config c = *e->config;
+    c.parallel = *layout;
+    Mesh mesh = mesh_make(0, m->ranks, layout);
+    const int64_t micro_batches = ceil_div(e->sequences, c.data.batch * mesh.dp.size);
+    const double ideal = e->ideal_tiles * (double)c.model.heads * mesh.dp.size / m->ranks;
+    Plan plan = {*layout, .dp = mesh.dp.size, .nccl_bytes = machine_nccl_bytes(m, &mesh)};
+
+    bool measured[8] = {0};
+    for (mesh.ulysses.rank = 0; mesh.ulysses.rank < mesh.ulysses.size; mesh.ulysses.rank++) {
+        const int kind = kind_of_rank(&c, &mesh.ulysses);
+        if (measured[kind]) {
+            continue;
+        }
+        measured[kind] = true;
+        ModelSize size = e->measure(&c, &mesh);
+        const Balance balance = balance_of(e, size.layout, is_balanced(layout));
+        const double tiles = has_ring_steps(layout) ? balance.lockstep : balance.busiest;
+        size.ring_bytes = llround((double)size.ring_bytes * balance.sent);
+        const double micro_batch =
+            micro_batch_seconds(e, &c, &mesh, &size, tiles * (double)c.data.batch);
+        const double seconds =
+            (double)micro_batches * micro_batch + update_seconds(m, &c, &mesh, size.parameters);
+        const int64_t bytes = size.parameter_bytes + size.activation_bytes;
+        const int64_t sent = (size.ring_bytes + size.ulysses_bytes) * c.model.layers;
+        plan.memory = max64(plan.memory, bytes + (int64_t)m->workspace);
+        plan.cp_bytes = max64(plan.cp_bytes, sent * micro_batches);
+        plan.imbalance = fmax(plan.imbalance, tiles * size.heads / ideal);
+        plan.seconds = fmax(plan.seconds, seconds);
+    }
+    plan.fits = (double)(plan.memory + plan.nccl_bytes) <= m->free_memory;
+    return plan;
+}
