@@ -229,7 +229,9 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
             (partial / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
         if vocabulary:
             vocabulary.save(partial, 0 if length == imported.get(length_key) else length)
-    print(f"wrote {folder} from {file}: {config['architectures'][0]} in {dtype}, for {length} tokens")
+    print(
+        f"wrote {folder} from {file}: {config['architectures'][0]} in {dtype}, for {length} tokens"
+    )
 
 
 def main() -> None:

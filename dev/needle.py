@@ -130,7 +130,9 @@ def check_replaceable(folder: Path) -> None:
         is_ours = False
     for path in (folder / "needle.json", folder / "needle.png"):
         if path.exists() and not is_ours:
-            raise Problem(f"{path} is there already, and is not from this tool; choose another --out")
+            raise Problem(
+                f"{path} is there already, and is not from this tool; choose another --out"
+            )
 
 
 def count(text: str) -> int:

@@ -175,7 +175,9 @@ def summed_loss(model: Any, marked: Any, s: Settings) -> Any:
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none").double().sum()
 
 
-def run(s: Settings, start: Tensors, sequences: Any, steps: int, device: str) -> tuple[Settings, Tensors]:
+def run(
+    s: Settings, start: Tensors, sequences: Any, steps: int, device: str
+) -> tuple[Settings, Tensors]:
     model = build_model(s, start).to(device)
     named = dict(model.named_parameters())
     matrices, vectors = ([p for p in named.values() if p.ndim == n] for n in (2, 1))

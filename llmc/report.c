@@ -53,7 +53,8 @@ static void print_output(const Config* c) {
     }
     say("output   in %s, with -n %ld --checkpoint-minutes %s",
         out->dir ? out->dir : "a new folder of runs/ after a minute", out->checkpoint_every,
-        out->checkpoint_minutes < 0 ? "-1 (automatic)" : options_text(c, "checkpoint-minutes").text);
+        out->checkpoint_minutes < 0 ? "-1 (automatic)"
+                                    : options_text(c, "checkpoint-minutes").text);
 }
 
 void report_summary(const Run* run, const ModelSize* size) {

@@ -69,8 +69,8 @@ Sampler sampler_create(const Config* config, const TokenizerInfo* tokenizer,
     s.prompt = c->prompt ? (int64_t)strlen(c->prompt) : max64(1, prompt_file->count);
     s.tokens = HOST_ALLOC(int32_t, s.prompt + c->length);
     if (s.prompt > config->data.seq_len) {
-        say("note: the prompt has %ld tokens, and the model sees only the last %ld",
-            s.prompt, config->data.seq_len);
+        say("note: the prompt has %ld tokens, and the model sees only the last %ld", s.prompt,
+            config->data.seq_len);
     }
     s.tokens[0] = tokens_are_bytes && vocab > '\n' ? '\n' : (int32_t)config->data.eot;
     for (int64_t i = 0; c->prompt && i < s.prompt; i++) {

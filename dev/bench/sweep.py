@@ -38,7 +38,9 @@ def main() -> None:
     command = [args.trainer, *flags]
 
     default_loss, default = run(command)
-    print(f"{default_loss:.3f}  -l {default['lr']} -u {default['warmup']} (the default)", flush=True)
+    print(
+        f"{default_loss:.3f}  -l {default['lr']} -u {default['warmup']} (the default)", flush=True
+    )
     others = [
         ["-l", f"{rate * float(default['lr']):.3g}", "-u", f"{warmup * int(default['warmup']):.0f}"]
         for rate, warmup in itertools.product(args.rates, args.warmups)

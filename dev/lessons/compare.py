@@ -32,7 +32,9 @@ def main() -> None:
         "documents of 256": (f"--doc-mask --eot {EOT}", 256),
         "window of 512": ("--window 512", 0),
     }
-    layouts = LAYOUTS | ({"Ulysses 2 in a ring": "--cp-layout zigzag --ulysses 2"} if args.ranks > 2 else {})
+    layouts = LAYOUTS | (
+        {"Ulysses 2 in a ring": "--cp-layout zigzag --ulysses 2"} if args.ranks > 2 else {}
+    )
 
     print(f"{MODEL} -t {args.tokens} --cp {args.ranks}. Work is in tiles, over the ideal:")
     print("what the step waits for, and in brackets what each rank does.\n")

@@ -40,7 +40,12 @@ def test_the_log_has_the_imbalance(tmp, ranks, flags, expected):
 
 def test_a_resumed_run_has_the_same_bits(tmp):
     text = sample_text(tmp)
-    flags = "-i", text, SMALL, "-t 700 --doc-mask --eot 10 --cp 3 --cp-scheme balanced -k constant -u 0"
+    flags = (
+        "-i",
+        text,
+        SMALL,
+        "-t 700 --doc-mask --eot 10 --cp 3 --cp-scheme balanced -k constant -u 0",
+    )
     train(*flags, "-x 4 -o", tmp / "whole", ranks=3, precision="bf16").succeeds()
     for steps in ("-x 2", "-x 4"):
         train(*flags, steps, "--resume -o", tmp / "parts", ranks=3, precision="bf16").succeeds()

@@ -74,7 +74,9 @@ def test_the_logits_shrink_last(tmp):
     assert layout_of(train(*flags, 0.2)) == f"{PLAIN} --loss-chunk 1024"
 
 
-@pytest.mark.parametrize("layout", ["--cp 2 --cp-layout striped -z 1 -r 1", "--cp 1 --tp 2 --sp -z 0 -r 0"])
+@pytest.mark.parametrize(
+    "layout", ["--cp 2 --cp-layout striped -z 1 -r 1", "--cp 1 --tp 2 --sp -z 0 -r 0"]
+)
 def test_a_resumed_run_keeps_its_layout(tmp, layout):
     train("-i", sample_text(tmp), SMALL, "-t 64 -x 1", layout, "-o", tmp, ranks=2).succeeds()
     assert layout_of(train("--resume -x 2 -o", tmp, ranks=2)) == layout

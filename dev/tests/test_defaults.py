@@ -138,14 +138,18 @@ def test_each_file_has_the_loss_that_it_has_alone(tmp, arch):
     files = [tmp / "a.txt", tmp / "b.txt", tmp / "c.txt"]
     for path, text in zip(files, (TEXT[:30], TEXT[7:48], TEXT[3:20])):
         path.write_bytes(text)
-    train("-i", sample_text(tmp), SMALL, "--init sharp -t 100 -x 0 --arch", arch, "-o", tmp).succeeds()
+    train(
+        "-i", sample_text(tmp), SMALL, "--init sharp -t 100 -x 0 --arch", arch, "-o", tmp
+    ).succeeds()
     model = "-e", tmp, "--doc-mask -j"
     alone = [evaluate(*model, path) for path in files]
     total, targets = evaluate(*model, *files)
     assert targets == sum(count for _, count in alone) == 85
     assert math.isclose(total, sum(loss for loss, _ in alone), rel_tol=1e-6)
     if arch == "gpt2":
-        assert not math.isclose(total, evaluate(*model, *files, "--doc-positions 0")[0], rel_tol=1e-5)
+        assert not math.isclose(
+            total, evaluate(*model, *files, "--doc-positions 0")[0], rel_tol=1e-5
+        )
     assert evaluate(*model, *files, "--file-documents 0")[1] == 87
     check("-i", *files, SMALL, "-t 40 -d 80 --doc-mask --cp 2 --arch", arch, ranks=2).passes()
 

@@ -56,7 +56,13 @@ def test_killed_at_random_moments(tmp, note):
     """KILLS=200 asks for more."""
     kills, draw, out = int(os.environ.get("KILLS", 10)), random.Random(0), tmp / "killed"
     text = sample_text(tmp, 3000)
-    flags = "-i", text, "-j", text, "-t 64 -d 128 -n 2 --keep 2 -v 2 -m 1 -k constant -u 0 --cp 2 -z 1"
+    flags = (
+        "-i",
+        text,
+        "-j",
+        text,
+        "-t 64 -d 128 -n 2 --keep 2 -v 2 -m 1 -k constant -u 0 --cp 2 -z 1",
+    )
     in_a_save = 0
     for kill in range(kills):
         with started(tmp, *flags, "-x 1000000 --resume -o", out, ranks=2) as job:

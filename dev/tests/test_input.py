@@ -170,7 +170,9 @@ def test_too_many_files(tmp):
         pytest.skip("this system can map 70,000 files")
     for i in range(700):
         (tmp / f"{i}.txt").write_bytes(b"text\n")
-    train("-i", [tmp / "*.txt"] * 100, "--unique-files 0").rejects("70000 files", "vm.max_map_count", "data/prepare.py")
+    train("-i", [tmp / "*.txt"] * 100, "--unique-files 0").rejects(
+        "70000 files", "vm.max_map_count", "data/prepare.py"
+    )
 
 
 def test_folders_with_different_eot_tokens(tmp):

@@ -75,7 +75,9 @@ def test_packing_does_not_change_the_loss(tmp, packed):
 def test_an_epoch_has_every_packed_sequence(tmp, packed):
     flags = "-t 60 -d 300 --doc-mask -l 0 -o"
     result = train("-i", packed, "-j", packed, MODEL, flags, tmp / "run").succeeds()
-    assert "300 tokens in 5 sequences" in result.out and "is not packed" not in result.out, result.out
+    assert "300 tokens in 5 sequences" in result.out and "is not packed" not in result.out, (
+        result.out
+    )
     assert read_log(tmp / "run") == pytest.approx(read_log(tmp / "run", "val_loss"), abs=1e-6)
 
 

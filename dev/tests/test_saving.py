@@ -57,7 +57,9 @@ def test_a_killed_run_loses_a_minute(tmp, fast_clock, output):
     kept, saves = steps_in(folder), saved_steps((tmp / "output").read_text())
     assert 1 <= len(kept) <= 2
     assert read_log(folder, "step")[-1] - kept[-1] <= saves[2] - saves[1] + 1
-    seconds_of_a_step = read_log(folder, "seconds")[-1]  # without the clock's readings between steps
+    seconds_of_a_step = read_log(folder, "seconds")[
+        -1
+    ]  # without the clock's readings between steps
     assert 30 < (saves[2] - saves[1]) * seconds_of_a_step <= 60
 
     end = kept[-1] + 3
