@@ -18,35 +18,39 @@ export OMPI_MCA_mpi_yield_when_idle OMPI_MCA_btl_vader_single_copy_mechanism OMP
 relay() {
     cat 2>/dev/null || { kill -USR1 $$ && cat >/dev/null; } || true
 }
-mpirun='' requested=''
-stop() {
-    requested=$1 interrupted=1
-    [[ -z $mpirun || -z $requested ]] || kill "-$requested" "$mpirun" 2>/dev/null || true
-}
-on_ctrl_c=USR1 # and a second one ends the job at once
-trap 'stop $on_ctrl_c; on_ctrl_c=TERM' INT
-trap 'stop USR1' USR1 USR2 TERM HUP QUIT XCPU ALRM
 
-# mpirun drops a signal that comes before its ranks have started. So the job's first byte of output
-# tells this script, by SIGURG, to send that signal again.
-relay_output() {
+# mpirun drops a signal that comes before its ranks have started. So a signal waits, for at most ten
+# seconds, until the job's first byte of output has removed this file.
+starting=$(mktemp)
+stop() {
+    for _ in {1..100}; do
+        [[ -e $starting ]] || break
+        sleep 0.1 || true
+    done
+    kill "-$1" "$mpirun" 2>/dev/null || true
+    interrupted=1
+}
+
+# This runs in mpirun's process group, and ends that group if this script is killed.
+watch_and_relay() {
+    trap '' TERM
+    (while kill -0 $$; do sleep 1; done && kill 0) </dev/null &>/dev/null &
     dd bs=1 count=1 2>/dev/null || true
-    kill -URG $$ 2>/dev/null || true
+    rm -f "$starting"
     relay
 }
-trap 'stop "$requested"' URG
 
 # With -m, a job has a process group of its own, which Ctrl-C does not reach. The relay of stderr
 # holds the pipe to the relay of stdout open, as descriptor 3. So waiting for the job waits for both.
 set -m
-mpirun --oversubscribe --bind-to none -np "$ranks" "$@" 2> >(relay 3>&1 >&2) | relay_output &
+mpirun --oversubscribe --bind-to none -np "$ranks" "$@" \
+    2> >(trap '' TERM && relay 3>&1 >&2) | watch_and_relay &
 mpirun=$(jobs -p) job=$!
-(while kill -0 $$; do sleep 1; done && stop TERM) &>/dev/null & # in case this script is killed
-watcher=$!
-disown "$watcher"
 set +m
 
-trap 'kill -- "-$watcher"' EXIT
+on_ctrl_c=USR1 # and a second one ends the job at once
+trap 'signal=$on_ctrl_c on_ctrl_c=TERM; stop $signal' INT
+trap 'stop USR1' USR1 USR2 TERM HUP QUIT XCPU ALRM
 for ((interrupted = 1; interrupted; )); do # a signal also ends a wait
     interrupted=0 status=0
     wait "$job" || status=$?

@@ -57,9 +57,8 @@ def test_a_killed_run_loses_a_minute(tmp, fast_clock, output):
     kept, saves = steps_in(folder), saved_steps((tmp / "output").read_text())
     assert 1 <= len(kept) <= 2
     assert read_log(folder, "step")[-1] - kept[-1] <= saves[2] - saves[1] + 1
-    seconds_of_a_step = read_log(folder, "seconds")[
-        -1
-    ]  # without the clock's readings between steps
+    # This leaves out the clock's readings between steps.
+    seconds_of_a_step = read_log(folder, "seconds")[-1]
     assert 30 < (saves[2] - saves[1]) * seconds_of_a_step <= 60
 
     end = kept[-1] + 3
@@ -128,10 +127,10 @@ def test_a_trace_that_cannot_grow_saves(tmp):
 
 
 def test_a_loss_that_diverges_keeps_the_older_checkpoint(tmp):
-    flags = "-t 32 -x 200 -n 2 --keep 1 -l 1000 -u 0 -c 30 -o"
+    flags = "-t 32 -x 200 -n 2 --keep 1 -l 2 -u 0 -c 2 -o"
     train("-i", sample_text(tmp), SMALL, flags, tmp).rejects("training stops")
     last = read_log(tmp, "step")[-1]
-    assert steps_in(tmp) == sorted({last // 2 * 2, last})
+    assert last > 2 and steps_in(tmp) == sorted({last // 2 * 2, last})
     assert read_safetensors(checkpoint(tmp, last))[0]["step"] == str(last)
 
 
