@@ -177,13 +177,33 @@ def test_d12_fits_one_gpu(tmp, note, length, gib):
     note(f"{allocated:.1f} GiB")
 
 
+@pytest.mark.parametrize(
+    "gpu, ranks, length", [("rtx4090", 1, "256K"), slow_case("h100", 8, "1M")]
+)
+def test_the_chosen_layout_fits(tmp, note, gpu, ranks, length):
+    flags = f"-e d12 -t {length} -x 1 -o none -i", sample_text(tmp, 1 << 20 | 1)
+    out = train(f"--dry --gpu {gpu}", *flags, ranks=ranks, timeout=1800).succeeds().out
+    assert "step    1/1" in out, out
+    note(re.search(r"\nlayout +(.*)", out)[1])
+
+
+def test_a_chosen_layout_gives_the_losses_of_one_rank(tmp):
+    """The step has one sequence, which would leave a rank idle under DP."""
+    flags = "-i", sample_text(tmp), SMALL, "-t 1K -d 1K -x 2 --init sharp -o"
+    harness.train(*flags, tmp / "one").succeeds()
+    out = train("", *flags, tmp / "two", precision="fp32", ranks=2).succeeds().out
+    assert "\nlayout   --cp 2 " in out, out
+    assert harness.close(read_log(tmp / "two"), read_log(tmp / "one"), 1e-5)
+
+
 def test_error_messages(tmp):
     data = "-i", sample_text(tmp, 140000)
     small = *data, SMALL, "-t 64 -x 1"
     train("--gpu t4", *small).rejects("T4", "7.5", "PRECISION=fp32")
     train("--gpu t4", *small, precision="fp32").rejects("GPU_COMPUTE_CAPABILITY=75")
     train("", *small, env={"CUDA_VISIBLE_DEVICES": ""}).rejects("no GPU is visible")
-    train("--gpu rtx4090", *data, "-e d12 -t 128K").rejects("needs 4", "can have 22", "-r 2")
+    too_large = train("--gpu rtx4090", *data, "-e d12 -t 128K -r 0")
+    too_large.rejects("needs 4", "can have 22", "-r 2")
     train("--refuse cublasLtMatmul", *small).rejects("cuBLASLt failed")
     train("--refuse ncclSend", *small, "--cp 2", ranks=2).rejects("NCCL failed", "NCCL_DEBUG")
     endless = *small, "--cp 2 -x 1000000"

@@ -10,18 +10,13 @@ from harness import sample_text
 from test_cuda import train
 from test_plan import plans
 
-LLAMA_3_8B = (
-    "--arch llama --layers 32 --channels 4096 --heads 32 --kv-heads 8 --hidden 14336"
-    " --vocab 128256 --untied"
-)
-
 
 @pytest.mark.parametrize("recipe, gpu", list(itertools.product(RECIPES, ["a100", "h100"])))
 def test_dry_run(tmp, note, recipe, gpu):
     note(dry_run_recipe(tmp, recipe, gpu))
 
 
-@pytest.mark.parametrize("model, tokens", [("-e d12", 6 << 20), (LLAMA_3_8B, 128 << 10)])
+@pytest.mark.parametrize("model, tokens", [("-e d12", 6 << 20), ("-e llama3-8b", 128 << 10)])
 def test_the_best_plan_fits_eight_h100s(tmp, note, model, tokens):
     flags = model, "-t", tokens, "-x 1 -i", sample_text(tmp, tokens + 1)
     layout, plan = next(iter(plans(*flags, "--plan 8 --gpu h100").items()))
@@ -34,18 +29,14 @@ def test_the_best_plan_fits_eight_h100s(tmp, note, model, tokens):
 @pytest.mark.parametrize(
     "model, parameters",
     [
-        (
-            "qwen3 --layers 28 --channels 1024 --heads 16 --kv-heads 8 --head-size 128"
-            " --hidden 3072",
-            "596M",
-        ),
-        ("qwen2 --layers 24 --channels 896 --heads 14 --kv-heads 2 --hidden 4864", "494M"),
+        ("-e qwen3-0.6b", "596M"),
+        ("--arch qwen2 --layers 24 --channels 896 --heads 14 --kv-heads 2 --hidden 4864", "494M"),
     ],
 )
 def test_qwen_at_128k(tmp, note, model, parameters):
     """The shapes of Qwen3-0.6B and of Qwen2.5-0.5B, on one H100."""
     rope = "--rope-theta 1e6 --rope-scaling yarn --rope-factor 4 --rope-length 32K"
-    flags = "--arch", model, rope, "--vocab 151936 -t 128K -r 2 -x 1 -i", sample_text(tmp, 140000)
+    flags = model, rope, "--vocab 151936 -t 128K -r 2 -x 1 -i", sample_text(tmp, 140000)
     out = train("--dry --gpu h100", *flags, timeout=900).succeeds().out
     assert f" {parameters} parameters" in out and "step    1/1" in out, out
     note(re.search(r"memory +(\S+ GiB)", out)[1])

@@ -1,6 +1,6 @@
-"""The files and the commands of the first release give the figures that they gave then.
+"""The files and the commands of earlier releases give the figures that they gave then.
 
-That release wrote the files in format1/, and the README.md there has the commands. Never record
+Those releases wrote the files in format1/, and the README.md there has the commands. Never record
 these figures again with newer code: a failure here means that users' runs have changed.
 """
 
@@ -137,14 +137,14 @@ def test_command_gives_the_same_figures(folder, name):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("arch", ["gpt", "gpt2", "llama"])
-def test_checkpoint_resumes(folder, arch, precision):
-    """Each is step 200 of 203. Every setting comes from the file."""
-    train("--resume --cp 2 -o", arch, cwd=folder, ranks=2, precision=precision).succeeds()
-    recorded = RECORDED["resumed"][arch]
+@pytest.mark.parametrize("run", RECORDED["resumed"])
+def test_checkpoint_resumes(folder, run, precision):
+    """Each is three steps before its end. Every setting comes from the file."""
+    train("--resume --cp 2 -o", run, cwd=folder, ranks=2, precision=precision).succeeds()
+    recorded = RECORDED["resumed"][run]
     if precision == "bf16":  # the figures are from fp32, and bf16 moves these small norms by 2%
         recorded = {"loss": recorded["loss"]}
-    check_figures(folder / arch, recorded, precision)
+    check_figures(folder / run, recorded, precision)
 
 
 def test_bytes_that_are_not_utf8_survive_a_resume(folder):

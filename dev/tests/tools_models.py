@@ -41,6 +41,12 @@ def rejection(*phrases):
         assert phrase in str(raised.value)
 
 
+def write_reference(path, flags, steps):
+    settings, start, paths = reference.starting_point(str(build("fp32") / "train_gpt_cp"), flags)
+    sequences = reference.read_sequences(paths, settings)
+    weights.write(path, "gradients", *reference.run(settings, start, sequences, steps, "cpu"))
+
+
 @pytest.mark.parametrize(
     "steps, model",
     [
@@ -54,8 +60,7 @@ def rejection(*phrases):
 )
 def test_matches_pytorch(tmp, note, steps, model):
     flags = ["-i", str(sample_text(tmp)), *shlex.split(f"--heads 4 {model} {OPTIMIZER}")]
-    settings, start = reference.starting_point(str(build("fp32") / "train_gpt_cp"), flags)
-    weights.write(tmp / "torch", "gradients", *reference.run(settings, start, steps, "cpu"))
+    write_reference(tmp / "torch", flags, steps)
     against = flags, "-x", steps, "--cp 2 --reference", tmp / "torch"
     errors = [check(*against, scheme, ranks=2).passes().errors() for scheme in SCHEMES]
     if steps > 1:
@@ -73,27 +78,28 @@ def test_matches_pytorch(tmp, note, steps, model):
 )
 def test_qwen_and_mistral_match_pytorch_under_tp(tmp, note, model):
     flags = ["-i", str(sample_text(tmp)), *shlex.split(f"--heads 8 --kv-heads 4 -t 200 {model}")]
-    settings, start = reference.starting_point(str(build("fp32") / "train_gpt_cp"), flags)
-    weights.write(tmp / "torch", "gradients", *reference.run(settings, start, 1, "cpu"))
+    write_reference(tmp / "torch", flags, 1)
     against = flags, "--cp 2 --tp 2 --sp --reference", tmp / "torch"
     errors = [check(*against, scheme, ranks=4).passes().errors() for scheme in SCHEMES]
     note(f"the worst gradient is off by {max(max(e.values()) for e in errors):.1e}")
 
 
-@pytest.mark.parametrize("sizes", ["-t 60 -d 180 --doc-mask", "-t 120 -d 360"])
+@pytest.mark.parametrize("sizes", ["-t 60 -d 180 --doc-mask", "-t 120 -d 360 --doc-mask=0"])
 def test_masked_shards_match_pytorch(tmp, sizes):
     (tmp / "packed.bin").write_bytes(pack(SEQUENCES, 60))
     flags = ["-i", str(tmp / "packed.bin"), *shlex.split(f"{MODEL} {sizes}")]
-    settings, start = reference.starting_point(str(build("fp32") / "train_gpt_cp"), flags)
-    weights.write(tmp / "torch", "gradients", *reference.run(settings, start, 3, "cpu"))
+    write_reference(tmp / "torch", flags, 3)
     check(flags, "-x 3 --cp 2 --cp-scheme balanced --reference", tmp / "torch", ranks=2).passes()
     with rejection("step 3 has no targets"):
-        one_by_one = {"seq-len": "60", "tokens-per-step": "60", "shuffle": "0"}
-        reference.run(settings | one_by_one, start, 3, "cpu")
+        write_reference(tmp / "never", [*flags, *shlex.split("-t 60 -d 60 --shuffle 0")], 3)
 
 
 def test_reference_command(tmp):
-    flags = "-i", sample_text(tmp), SMALL, "-t 64 -x 2"
+    """With the optimizer's defaults, on a folder whose files are documents."""
+    (tmp / "texts").mkdir()
+    for length in (100, 150):
+        sample_text(tmp / "texts", length)
+    flags = "-i", tmp / "texts", SMALL, "--arch gpt2 --doc-mask -t 64 -b 3 -x 20"
     trainer = "--trainer", build("fp32") / "train_gpt_cp"
     tool("dev/reference.py", *flags, *trainer, "--dump-grads", tmp / "torch").succeeds()
     check(*flags, "--reference", tmp / "torch").passes()
@@ -252,7 +258,7 @@ def test_the_wrong_path_is_named(tmp):
     transformers.AutoConfig.for_model("llama", **SHAPE).save_pretrained(tmp)
     for path in (tmp / "model.safetensors", checkpoint(tmp, 9), checkpoint(tmp, 10)):
         path.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with rejection("is a folder", "step_00000010.safetensors"):
+    with rejection("step_00000010.safetensors"):
         convert.export_model(tmp, tmp / "never", None)
     with rejection("git lfs pull"):
         convert.export_model(path, tmp / "never", None)

@@ -31,6 +31,13 @@ def test_bad_input(tmp, content, length, phrase):
         needle.Haystack(tmp / "text", Vocabulary(BYTES), 0).sequence(length, 0)
 
 
+def test_only_its_own_files_are_replaced(tmp):
+    (tmp / "needle.json").write_text('{"notes": "mine"}')
+    with pytest.raises(Problem, match="not from this tool"):
+        needle.main(["model", "--lengths=16", "--out", str(tmp), "--trainer=true"])
+    assert (tmp / "needle.json").read_text() == '{"notes": "mine"}'
+
+
 @slow
 def test_a_model_recalls_only_what_it_can_see(tmp, monkeypatch):
     """After the first stage of `make needle`. At a window of 4, two layers reach 6 tokens back."""
