@@ -12,25 +12,20 @@ from os.path import commonprefix
 from typing import Any
 
 import numpy as np
-from conversations import BREAK, Conversation, render
-from documents import CHUNK, Record
-from notes import note
+from files import CHUNK, Stream
+from notes import warn
 from shards import NOT_PREDICTED
-from vocabulary import Problem, Vocabulary
+from sources import Record, Span
+from template import BREAK, warn_of_specials
+from vocabulary import Vocabulary
 
 CONTEXT = 256  # characters on either side of a cut that could change the tokens there
-SPECIAL_IN_TEXT = (
-    "a special token in the data became a control token, and in shards without masks --doc-mask "
-    "cuts a document at each EOT; --special-as-text keeps such tokens as text"
-)
 
 
 @dataclass(eq=False)
 class Document:
-    source: str
-    where: str
-    is_chat: bool = False
-    continues: bool = False  # it is from the same conversation as the document before it
+    record: Record
+    has_mask: bool
 
 
 @dataclass
@@ -38,7 +33,7 @@ class Chunk:
     document: Document
     context: str
     content: Any  # text, or ids
-    predicted: bool = True
+    predicted: Any = True  # for all its tokens, or for each
 
 
 @dataclass
@@ -53,14 +48,23 @@ class Encoder:
         for document, pairs in itertools.groupby(encoded, lambda pair: pair[0].document):
             yield document, (ids for _, ids in pairs)
 
+    def encode_span(self, text: str) -> list[int]:
+        """The ids of a text that a chat template has rendered."""
+        _, chunks = next(self.tokenize([Record(0, "the prompt", [[(text, True)]])]))
+        return [int(token) for ids in chunks for token in ids]
+
     def chunks(self, record: Record) -> Iterator[Chunk]:
-        if isinstance(record.content, Conversation):
-            yield from self.chat_chunks(record, record.content)
+        if isinstance(record.content, Stream):
+            yield from self.text_chunks(Document(record, has_mask=False), record.content)
             return
-        document = Document(record.source, record.where)
+        for spans in record.content:
+            yield from span_chunks(Document(record, has_mask=True), spans)
+
+    def text_chunks(self, document: Document, stream: Stream) -> Iterator[Chunk]:
         context = text = ""
-        for more in record.content:
+        for more in stream.chunks:
             if not isinstance(more, str):
+                self.vocabulary.check_ids(more, document.record.where)
                 yield Chunk(document, "", more)
             elif len(text := text + more) > CHUNK:
                 at = self.find_cut(text)
@@ -68,20 +72,6 @@ class Encoder:
                 context, text = text[at - CONTEXT : at], text[at:]
         if text:
             yield Chunk(document, context, text)
-
-    def chat_chunks(self, record: Record, chat: Conversation) -> Iterator[Chunk]:
-        specials = self.vocabulary.specials
-        for message in chat.messages:
-            self.note_specials(message["content"], record.where)
-            if self.special_as_text:
-                message["content"] = specials.sub(break_token, message["content"])
-        for i, spans in enumerate(render(chat, self.vocabulary, record.where)):
-            document = Document(record.source, record.where, is_chat=True, continues=i > 0)
-            context = ""
-            for text, predicted in spans:
-                for part in text.split(BREAK) if self.special_as_text else [text]:
-                    yield Chunk(document, context, part, predicted)
-                    context = (context + part)[-CONTEXT:]
 
     def find_cut(self, text: str) -> int:
         """A place near the end that no token spans, if there is one."""
@@ -100,49 +90,47 @@ class Encoder:
         return [b[len(a) :] if b[: len(a)] == a else None for a, b in zip(ids[::2], ids[1::2])]
 
     def encode_batch(self, batch: list[Chunk]) -> Iterator[tuple[Chunk, Any]]:
-        as_text = self.special_as_text and not batch[0].document.is_chat
+        as_text = self.special_as_text and not batch[0].document.has_mask
         texts = [
             (chunk.context, chunk.content) for chunk in batch if isinstance(chunk.content, str)
         ]
         encoded = iter(self.encode_after(texts, as_text))
         for i, chunk in enumerate(batch):
-            where, ids = chunk.document.where, chunk.content
+            where, ids = chunk.document.record.where, chunk.content
             if isinstance(text := chunk.content, str):
                 ids = next(encoded)
                 # After a line end, no tokenizer adds the space that some put at a text's start.
                 for context in ("\n", ""):
                     ids = self.encode_after([(context, text)], as_text)[0] if ids is None else ids
-                if not chunk.document.is_chat:
-                    self.note_specials(text, where)
+                if not chunk.document.has_mask:
+                    warn_of_specials(self.vocabulary.specials.findall(text), as_text, where)
                 if i < 8:
                     self.check_round_trip(text[:2048], where)
-            elif ids.min() < 0 or ids.max() >= self.vocabulary.size:
-                raise Problem(
-                    f"{where} has ids from {ids.min()} to {ids.max()}, but {self.vocabulary.name} "
-                    f"has {self.vocabulary.size}"
-                )
-            marks = np.uint32(0 if chunk.predicted else NOT_PREDICTED)
+            marks = np.where(chunk.predicted, np.uint32(0), np.uint32(NOT_PREDICTED))
             yield chunk, np.asarray(ids, np.uint32) | marks
-
-    def note_specials(self, text: str, where: str) -> None:
-        if not self.special_as_text and (found := self.vocabulary.specials.findall(text)):
-            note(SPECIAL_IN_TEXT, f"{where}: {found[0]}", len(found))
 
     def check_round_trip(self, text: str, where: str) -> None:
         text = max(self.vocabulary.specials.split(text), key=len).strip()
         if (decoded := self.vocabulary.decode(self.vocabulary.encode([text])[0]).strip()) != text:
             at = max(0, len(commonprefix([text, decoded])) - 10)
             example = f"{where}: {text[at : at + 30]!r} became {decoded[at : at + 30]!r}"
-            note("the tokens of a sample do not decode to its text", example)
+            warn("the tokens of a sample do not decode to its text", example)
 
 
-def break_token(found: re.Match[str]) -> str:
-    return found[0][:1] + BREAK + found[0][1:]
+def span_chunks(document: Document, spans: list[Span]) -> Iterator[Chunk]:
+    context = ""
+    for content, predicted in spans:
+        if not isinstance(content, str):
+            yield Chunk(document, "", content, predicted)
+            continue
+        for part in content.split(BREAK):
+            yield Chunk(document, context, part, predicted)
+            context = (context + part)[-CONTEXT:]
 
 
 def batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     """Enough chunks of one kind at a time for the tokenizer's threads."""
-    for _, alike in itertools.groupby(chunks, lambda chunk: chunk.document.is_chat):
+    for _, alike in itertools.groupby(chunks, lambda chunk: chunk.document.has_mask):
         batch, size = [], 0
         for chunk in alike:
             batch.append(chunk)

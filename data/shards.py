@@ -3,13 +3,14 @@
 import bisect
 import itertools
 import struct
+import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from notes import note
+from corpus import CHUNK, Corpus, Entry
 from vocabulary import Vocabulary
 
 STARTS_DOCUMENT, NOT_PREDICTED = 1 << 30, 1 << 31
@@ -26,7 +27,8 @@ class ShardWriter:
         self.size = max(size // packed_length, 1) * packed_length if packed_length else size
         self.file: Any = None
         self.format = MASKED
-        self.files = self.count = 0  # the count is of the tokens in the open file
+        self.files = 0
+        self.count = self.crc = 0  # of the tokens in the open file
 
     def write(self, ids: Any, shard_format: tuple[int, int, str]) -> None:
         while len(ids):
@@ -34,15 +36,20 @@ class ShardWriter:
                 self.close()
                 self.file = Path(f"{self.prefix}_{self.files:06}.bin").open("wb")  # noqa: SIM115
                 self.file.seek(HEADER_BYTES)
-                self.format, self.files, self.count = shard_format, self.files + 1, 0
+                self.format = shard_format
+                self.files += 1
+                self.count = self.crc = 0
             part, ids = ids[: self.size - self.count], ids[self.size - self.count :]
-            self.file.write(np.asarray(part, shard_format[2]).tobytes())
+            data = np.asarray(part, shard_format[2]).tobytes()
+            self.file.write(data)
+            self.crc = zlib.crc32(data, self.crc)
             self.count += len(part)
 
     def close(self) -> None:
         if self.file:
             self.file.seek(0)
-            self.file.write(struct.pack("<4i", *self.format[:2], self.count, self.packed_length))
+            header = *self.format[:2], self.count, self.packed_length, self.crc
+            self.file.write(struct.pack("<5I", *header))
             self.file.close()
         self.file = None
 
@@ -63,6 +70,19 @@ def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
     return sorted(map(sorted, bins))
 
 
+class Document(NamedTuple):
+    """Tokens of a corpus, with those that go before and after them."""
+
+    start: list[int]
+    corpus: Corpus
+    entry: Entry
+    end: list[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.start) + self.entry.length + len(self.end)
+
+
 class Split:
     """The training or the validation shards.
 
@@ -70,83 +90,73 @@ class Split:
     it. In a masked shard each document stands alone, so a text there ends with its own EOT.
     """
 
-    def __init__(self, folder: Path, name: str, vocabulary: Vocabulary, size: int, pack: int):
-        self.name, self.vocabulary, self.pack = name, vocabulary, pack
-        self.writer = ShardWriter(folder / name, size, pack)
-        self.masked = pack > 0  # also from the first conversation on
-        self.waiting: list[Any] = []  # documents that are not packed yet
-        self.waiting_tokens = self.total = self.targets = self.padding = 0
+    def __init__(self, prefix: Path, vocabulary: Vocabulary, size: int, pack: int, masked: bool):
+        self.name, self.vocabulary, self.pack = prefix.name, vocabulary, pack
+        self.writer = ShardWriter(prefix, size, pack)
+        self.masked = masked or pack > 0
+        plain = SHARD_16 if vocabulary.size <= 1 << 16 else SHARD_32
+        self.format = MASKED if self.masked else plain
+        self.waiting: list[Document] = []  # they are not packed yet
+        self.waiting_tokens = self.total = self.targets = self.padding = self.cut_texts = 0
+        self.by_input: Counter[int] = Counter()  # tokens
         self.documents: Counter[int] = Counter()  # by the bit length of their length
         self.tokens: Counter[int] = Counter()
 
-    def add_conversation(self, chunks: Iterable[Any], where: str) -> None:
-        self.masked = True
-        ids = np.concatenate(list(chunks))
-        if self.pack and len(ids) > self.pack:
-            message = "a conversation that is longer than --pack was left out"
-            note(message, f"{where}: {len(ids):,} tokens")
-        elif len(ids):
-            self.add_masked(ids)
-
-    def add_text(self, chunks: Iterable[Any], where: str) -> None:
+    def text_documents(self, corpus: Corpus, entry: Entry) -> Iterator[Document]:
+        """A text that is too long to pack becomes several, each with its own start token."""
         start, eot = self.vocabulary.document_start, self.vocabulary.eot
-        if start != eot:  # the input may have its BOS already
-            first = next(chunks := iter(chunks))
-            chunks = itertools.chain([first[1:] if start in first[:1] else first], chunks)
-        if self.pack:
-            self.add_packed_text(chunks, where)
-            return
-        plain = SHARD_16 if self.vocabulary.size <= 1 << 16 else SHARD_32
-        shard_format, marks = (MASKED, FIRST) if self.masked else (plain, 0)
-        ending = [[eot]] if self.masked or start != eot else []
-        before = self.total
-        for ids in itertools.chain([[start | marks]], chunks, ending):
-            self.writer.write(ids, shard_format)
-            self.total += len(ids)
-        self.count_document(self.total - before, self.total - before - self.masked)
+        end = [eot] if self.masked or start != eot else []
+        if self.pack and entry.length + 2 > self.pack:
+            self.cut_texts += 1
+        while self.pack and entry.length + 2 > self.pack:
+            yield Document([start], corpus, entry.part(0, self.pack - 1), [])
+            entry = entry.part(self.pack - 1, entry.length)
+        yield Document([start], corpus, entry, end)
 
-    def add_packed_text(self, chunks: Iterable[Any], where: str) -> None:
-        """A text that is too long becomes several documents, each with its own start token."""
-        start = np.array([self.vocabulary.document_start], np.uint32)
-        rest, cuts = start, 0
-        for ids in itertools.chain(chunks, [np.array([self.vocabulary.eot], np.uint32)]):
-            rest = np.concatenate([rest, ids])
-            while len(rest) > self.pack:
-                self.add_masked(rest[: self.pack].copy())
-                rest, cuts = np.concatenate([start, rest[self.pack :]]), cuts + 1
-        self.add_masked(rest)
-        note("a text that is longer than --pack was cut into several documents", where, cuts > 0)
+    def add(self, corpus: Corpus, entry: Entry) -> None:
+        whole = [Document([], corpus, entry, [])]
+        for document in whole if entry.has_mask else self.text_documents(corpus, entry):
+            self.total += document.length
+            self.by_input[entry.input] += document.length
+            self.documents[document.length.bit_length()] += 1
+            self.tokens[document.length.bit_length()] += document.length
+            if not self.pack:
+                self.write(document)
+                continue
+            self.waiting.append(document)
+            self.waiting_tokens += document.length
+            if self.waiting_tokens > max(32 * self.pack, 1 << 21):
+                self.write_packed(keep_emptiest=True)
 
-    def add_masked(self, ids: Any) -> None:
-        ids[0] |= FIRST
-        self.total += len(ids)
-        self.count_document(len(ids), np.count_nonzero(ids < NOT_PREDICTED))
-        if not self.pack:
-            self.writer.write(ids, MASKED)
-            return
-        self.waiting.append(ids)
-        self.waiting_tokens += len(ids)
-        if self.waiting_tokens > max(32 * self.pack, 1 << 21):
-            self.write_packed(keep_emptiest=True)
+    def write(self, document: Document) -> None:
+        start, end = (np.array(ids, np.uint32) for ids in (document.start, document.end))
+        chunks = itertools.chain([start], document.corpus.read(document.entry), [end])
+        for i, ids in enumerate(filter(len, chunks)):
+            if self.masked and i == 0:
+                ids[0] |= FIRST
+            self.targets += np.count_nonzero(ids < NOT_PREDICTED)
+            self.writer.write(ids, self.format)
 
     def write_packed(self, keep_emptiest: bool) -> None:
         """The emptiest sequence may wait, since later documents can still fill it."""
-        bins = best_fit([len(ids) for ids in self.waiting], self.pack)
-        sequences = [[self.waiting[i] for i in indices] for indices in bins]
-        emptiest = min(sequences, key=lambda documents: sum(map(len, documents)), default=[])
-        self.waiting = emptiest if keep_emptiest else []
-        self.waiting_tokens = sum(map(len, self.waiting))
-        for documents in sequences:
-            if documents is not self.waiting:
-                room = self.pack - sum(map(len, documents))
-                padding = np.full(room, self.vocabulary.eot | FIRST, np.uint32)
-                self.writer.write(np.concatenate([*documents, padding]), MASKED)
-                self.padding += room
 
-    def count_document(self, length: int, targets: int) -> None:
-        self.documents[length.bit_length()] += 1
-        self.tokens[length.bit_length()] += length
-        self.targets += targets
+        def length(documents: list[Document]) -> int:
+            return sum(document.length for document in documents)
+
+        bins = best_fit([document.length for document in self.waiting], self.pack)
+        sequences = [[self.waiting[i] for i in indices] for indices in bins]
+        self.waiting = min(sequences, key=length) if keep_emptiest else []
+        self.waiting_tokens = length(self.waiting)
+        for documents in sequences:
+            if documents is self.waiting:
+                continue
+            for document in documents:
+                self.write(document)
+            room = self.pack - length(documents)
+            self.padding += room
+            for done in range(0, room, CHUNK):
+                padding = np.full(min(CHUNK, room - done), self.vocabulary.eot | FIRST, np.uint32)
+                self.writer.write(padding, MASKED)
 
     def close(self) -> None:
         self.write_packed(keep_emptiest=False)

@@ -1,5 +1,6 @@
 """Output that appears whole or not at all."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -8,6 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from notes import Problem
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other jobs out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Problem(f"another job is writing to {folder}; choose another folder") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -1,29 +1,27 @@
 """A tokenizer, and what our files record of it."""
 
+import base64
 import functools
 import hashlib
 import json
 import re
 import struct
-import textwrap
+import tempfile
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from notes import note
+from notes import Problem, one_line, warn
 
 BYTES = "bytes"
 TABLE_MAGIC = 20240328
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # it takes tokenizer.json as it is
+LARGEST_RECORD = 12 << 20  # a safetensors header of the trainer has room for 16 MiB
 
 
-class Problem(Exception):
-    """What is wrong with the input, and what to do about it."""
-
-
-def one_line(error: Exception) -> str:
-    """A library's whole message, because the remedy is often on its later lines."""
-    text = textwrap.shorten(str(error), 1000) or type(error).__name__
-    gated = re.search(r"\bgated\b", text)
-    return text + ("; ask for access on its page, then run `hf auth login`" if gated else "")
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
 
 def byte_alphabet() -> list[str]:
@@ -36,19 +34,31 @@ def byte_alphabet() -> list[str]:
 class Vocabulary:
     """`name` is "bytes", or a Hugging Face tokenizer's name, folder or tokenizer.json."""
 
-    def __init__(self, name: str, eot: int | None = None):
+    def __init__(self, name: str, eot: int | None = None, tokenizer: Any = None):
         self.name = str(Path(name).resolve()) if name != BYTES and Path(name).exists() else name
         self.tokenizer: Any = None
-        self.chat_template: Any = None
+        self.own_class = ""  # if it was made from a record, the class that it had before
         self.size, self.hash, self.eot = 256, BYTES, eot or 0
         if name != BYTES:
-            self.tokenizer = load(self.name)
-            self.chat_template = self.tokenizer.chat_template
+            self.tokenizer = load(self.name) if tokenizer is None else tokenizer
             ids = self.tokenizer.get_vocab()
             self.size = max(ids.values()) + 1
             self.hash = hashlib.sha256(json.dumps(sorted(ids.items())).encode()).hexdigest()[:16]
             own = self.tokenizer.eos_token_id, self.tokenizer.sep_token_id, -1
             self.eot = next(token for token in (eot, *own) if token is not None)
+
+    @property
+    def chat_template(self) -> Any:
+        return self.tokenizer.chat_template if self.tokenizer else None
+
+    @property
+    def model_length(self) -> int:
+        """It is very large if the tokenizer does not say."""
+        return int(self.tokenizer.model_max_length) if self.tokenizer else 1 << 62
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, Any]:
+        return dict(self.tokenizer.added_tokens_decoder) if self.hash != BYTES else {}
 
     @functools.cached_property
     def adds_bos(self) -> bool:
@@ -63,21 +73,34 @@ class Vocabulary:
     @functools.cached_property
     def specials(self) -> re.Pattern[str]:
         """Matches the spelling of any special token."""
-        added = self.tokenizer.added_tokens_decoder.values() if self.hash != BYTES else []
-        spellings = [re.escape(token.content) for token in added if token.special]
-        return re.compile("|".join(spellings) or "(?!)")
+        return any_of(token.content for token in self.added_tokens.values() if token.special)
 
-    def use_chat_template(self, template: str) -> None:
+    def as_transformers(self) -> Any:
+        """For bytes it is made only when it is needed, as importing the library takes seconds."""
         self.tokenizer = self.tokenizer or byte_tokenizer()
-        self.chat_template = self.tokenizer.chat_template = template
+        return self.tokenizer
 
-    def apply_template(self, messages: list[Any], prompt: bool, variables: dict[str, Any]) -> str:
-        options = variables | {"add_generation_prompt": prompt, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(messages, **options))
+    def use_chat_template(self, template: Any) -> None:
+        self.as_transformers().chat_template = template
 
     def record(self) -> dict[str, str]:
-        values = {"name": self.name, "hash": self.hash, "size": self.size, "eot": self.eot}
-        return {f"tokenizer_{key}": str(value) for key, value in values.items() if value != -1}
+        """The keys of docs/reference.md, from which `recorded` makes this tokenizer again."""
+        values = {"name": self.name, "hash": self.hash, "size": self.size}
+        if self.eot != -1:
+            values |= {"eot": self.eot, "eos": self.eot}
+        if self.hash != BYTES and hasattr(self.tokenizer, "backend_tokenizer"):
+            with tempfile.TemporaryDirectory() as folder:
+                config = self.save(Path(folder)) | {"chat_template": self.chat_template}
+            whole = zlib.compress(self.tokenizer.backend_tokenizer.to_str().encode())
+            if len(text := base64.b64encode(whole).decode()) < LARGEST_RECORD:
+                values |= {"config": json.dumps(config), "json": text}
+        return {f"tokenizer_{key}": str(value) for key, value in values.items()}
+
+    def check_ids(self, ids: Any, where: str) -> None:
+        if len(ids) and (ids.min() < 0 or ids.max() >= self.size):
+            raise Problem(
+                f"{where} has ids from {ids.min()} to {ids.max()}, but {self.name} has {self.size}"
+            )
 
     def encode(self, texts: list[str], special_as_text: bool = False) -> list[Any]:
         if self.hash == BYTES:
@@ -113,23 +136,46 @@ class Vocabulary:
         entries = (bytes([len(text[:255])]) + text[:255] for text in self.token_bytes())
         path.write_bytes(header + b"".join(entries))
 
-    def save(self, folder: Path, length: int = 0) -> None:
-        """As `AutoTokenizer` loads it, for a model of this length if one is given."""
-        tokenizer = self.tokenizer or byte_tokenizer()
+    def save(self, folder: Path, length: int = 0) -> dict[str, Any]:
+        """Saves it for a model of this length, if one is given. Returns the config."""
+        tokenizer = self.as_transformers()
         tokenizer.model_max_length = length or tokenizer.model_max_length
         tokenizer.save_pretrained(folder)
 
         # Version 4 of transformers needs these in its own spelling, which version 5 reads too.
         path = folder / "tokenizer_config.json"
-        config = json.loads(path.read_text("utf-8"))
+        config: dict[str, Any] = json.loads(path.read_text("utf-8"))
         if config["tokenizer_class"] == "TokenizersBackend":
-            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+            config["tokenizer_class"] = GENERIC_CLASS
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if config["tokenizer_class"] == "LlamaTokenizer":
             config["add_bos_token"] = self.adds_bos
         config["model_input_names"] = tokenizer.model_input_names
+        config.pop("auto_map", None)  # that code was never run
         path.write_text(json.dumps(config, indent=2) + "\n")
+        return config
+
+
+def recorded(record: dict[str, str], eot: int | None) -> Vocabulary:
+    """The tokenizer of a record, exactly. An imported model keeps its own special tokens."""
+    import transformers
+
+    try:
+        config = json.loads(record.get("hf_tokenizer_config", record["tokenizer_config"]))
+        whole = zlib.decompress(base64.b64decode(record["tokenizer_json"]))
+        with tempfile.TemporaryDirectory() as folder:
+            generic = config | {"tokenizer_class": GENERIC_CLASS}
+            Path(folder, "tokenizer_config.json").write_text(json.dumps(generic))
+            Path(folder, "tokenizer.json").write_bytes(whole)
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:
+        raise Problem(
+            f"the file's record of its tokenizer is damaged: {one_line(error)}"
+        ) from error
+    vocabulary = Vocabulary(record["tokenizer_name"], eot, tokenizer)
+    vocabulary.own_class = config["tokenizer_class"]
+    return vocabulary
 
 
 def load(name: str) -> Any:
@@ -139,15 +185,17 @@ def load(name: str) -> Any:
         if Path(name).is_file():
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
         else:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise Problem(f"cannot load the tokenizer '{name}': {one_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from a config.json alone
         raise Problem(f"cannot load the tokenizer '{name}': it has no vocabulary file")
+    if GENERIC_CLASS not in str(tokenizer.init_kwargs.get("auto_map", GENERIC_CLASS)):
+        warn(f"the tokenizer's own code is never run; {type(tokenizer).__name__} was used", name)
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
     if model and getattr(model, "dropout", None):
         model.dropout = None
-        note("BPE dropout was turned off, because it makes the ids random", name)
+        warn("BPE dropout was turned off, because it makes the ids random", name)
     return tokenizer
 
 

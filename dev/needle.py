@@ -23,10 +23,11 @@ import weights  # noqa: F401  # first: it says what to do if a package is missin
 import numpy as np
 from convert import open_model
 from figures import figure, short
+from notes import Problem, printable
 from runs import ROOT, add_trainer_flag, launcher, log_path, read_log
 from shards import FIRST, MASKED, NOT_PREDICTED, ShardWriter
 from staging import staged
-from vocabulary import BYTES, Problem, Vocabulary
+from vocabulary import BYTES, Vocabulary
 
 # What is hidden, and what ends the sequence. A model of bytes has to learn the task from sequences
 # of 16 tokens, so it gets a marker. A pretrained model gets words.
@@ -175,6 +176,6 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1:])
     except (Problem, OSError) as problem:
-        sys.exit(f"error: {problem}")
+        sys.exit(f"error: {printable(problem)}")
     except KeyboardInterrupt:
         sys.exit(130)

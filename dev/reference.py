@@ -20,10 +20,11 @@ import weights  # first: it says what to do if a package is missing
 import numpy as np
 import torch
 import transformers
+from notes import Problem, printable
 from runs import add_trainer_flag
 from shards import HEADER_BYTES, MASKED, NOT_PREDICTED, SHARD_16, SHARD_32, STARTS_DOCUMENT
-from vocabulary import Problem
-from weights import Settings, Tensors
+from tensors import Tensors
+from weights import Settings
 
 SHARDS = {magic: dtype for magic, _, dtype in (SHARD_16, SHARD_32, MASKED)}
 NO_TARGET = -100  # as PyTorch's cross_entropy has it
@@ -156,7 +157,7 @@ def build_model(s: Settings, tensors: Tensors) -> Any:
     state, parameters = weights.to_transformers(s, tensors), dict(model.named_parameters())
     assert state.keys() == parameters.keys()
     for name, parameter in parameters.items():
-        parameter.data = state[name]
+        parameter.data = state[name].clone()
     if s["arch"] != "gpt2":
         use_float64_angles(model.model.rotary_emb, s)
     return model.eval()  # without dropout
@@ -201,9 +202,8 @@ def run(
             (loss := summed_loss(model, sequence, s) / targets).backward()
             total += loss.item()
         if step == 0:
-            result = weights.from_transformers(
-                s, {k: p.grad.cpu().clone() for k, p in named.items()}
-            )
+            gradients = {name: p.grad.cpu().clone() for name, p in named.items()}
+            result = dict(weights.from_transformers(s, gradients))
             batch_hash = weights.crc((marked & ~STARTS_DOCUMENT).int(), 0)
             found |= {"weights_hash": str(weights_hash), "batch_hash": str(batch_hash)}
         norm = math.sqrt(sum(p.grad.double().square().sum().item() for p in named.values()))
@@ -251,4 +251,4 @@ if __name__ == "__main__":
     try:
         main()
     except (Problem, OSError) as problem:
-        sys.exit(f"error: {problem}")
+        sys.exit(f"error: {printable(problem)}")

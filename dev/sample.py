@@ -11,19 +11,32 @@ import weights  # noqa: F401  # first: it says what to do if a package is missin
 
 # isort: split
 from convert import open_model
+from encoder import Encoder
+from model_tokenizer import stop_token
+from notes import Problem, printable
+from rows import Conversation
 from runs import add_trainer_flag, launcher
 from shards import SHARD_32, ShardWriter
-from vocabulary import Problem, Vocabulary, one_line
+from template import ChatTemplate
+from vocabulary import Vocabulary
+
+
+def encode_chat(prompt: str, vocabulary: Vocabulary) -> list[int]:
+    """As data/prepare.py would, so a special token in the user's turn is text."""
+    if not vocabulary.chat_template:
+        raise Problem("--chat needs the model's chat template, and there is none")
+    template = ChatTemplate(vocabulary)
+    chat = Conversation([{"role": "user", "content": prompt}], [], {})
+    template.protect(chat, as_text=True, where="the prompt")
+    try:
+        text = template.render(chat.messages, {}, prompt=True)
+    except Problem as problem:
+        raise Problem(f"the prompt {problem}") from problem
+    return Encoder(vocabulary, special_as_text=True).encode_span(text)
 
 
 def encode(prompt: str, vocabulary: Vocabulary, chat: bool) -> list[int]:
-    if chat:
-        try:
-            prompt = vocabulary.apply_template([{"role": "user", "content": prompt}], True, {})
-        except Exception as error:
-            cause = one_line(error) if vocabulary.chat_template else "there is none"
-            raise Problem(f"--chat needs the model's chat template: {cause}") from error
-    ids: list[int] = vocabulary.encode([prompt])[0]
+    ids = encode_chat(prompt, vocabulary) if chat else vocabulary.encode([prompt])[0]
     start = [vocabulary.document_start]
     needs_bos = not chat and vocabulary.adds_bos and ids[:1] != start
     return start + ids if needs_bos or not ids else ids
@@ -37,7 +50,7 @@ def sample(args: argparse.Namespace, flags: list[str], folder: Path) -> int:
     writer.close()
     vocabulary.write_table(folder / "tokenizer.bin")
     files = [f"--prompt-file={folder}/prompt_000000.bin", f"--tokenizer={folder}/tokenizer.bin"]
-    stop = [f"--stop-token={vocabulary.eot}"] if args.chat else []
+    stop = [f"--stop-token={stop_token(vocabulary)}"] if args.chat else []
     command = [*launcher(args.ranks), args.trainer, "-e", str(model)]
     return subprocess.call([*command, *files, *stop, *flags])
 
@@ -60,6 +73,6 @@ if __name__ == "__main__":
     try:
         sys.exit(main())
     except (Problem, OSError, UnicodeError) as problem:
-        sys.exit(f"error: {problem}")
+        sys.exit(f"error: {printable(problem)}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -13,16 +13,16 @@ from runs import INSTALL
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "data"))
 try:
-    import safetensors.torch
+    import safetensors
     import torch
     import transformers
+    from notes import Problem, one_line, printable
     from staging import staged
-    from vocabulary import Problem, one_line
+    from tensors import LazyTensors, Tensors, open_safetensors, write_safetensors
 except ImportError as missing:
     sys.exit(f"error: {missing}; {INSTALL}")
 
 Settings = dict[str, str]  # a file's metadata
-Tensors = dict[str, Any]
 ARCHS = {"gpt2": "gpt2", "starcoder2": "gpt", "llama": "llama", "mistral": "llama"}  # by model_type
 ARCHS |= {"qwen2": "qwen2", "qwen3": "qwen3"}
 SCALINGS = "linear", "llama3", "yarn"
@@ -126,34 +126,46 @@ def read_settings(path: Path) -> Settings:
     return settings
 
 
-def read(path: Path) -> tuple[Settings, Tensors]:
+def open_weights(path: Path) -> tuple[Settings, Tensors]:
     """Leaves out the optimizer's moments, and the updated weights of a reference file."""
     settings = read_settings(path)
+
+    def check(key: str, checksum: str) -> None:
+        if "crc32" in settings and settings.get(key) != checksum:
+            raise Problem(f"{path} is damaged: its checksum {key} does not match")
+
+    def load(name: str) -> Any:
+        check(f"crc32.{name}", f"{crc(tensor := stored[name]):08x}")
+        return tensor
+
+    check("crc32", metadata_crc(settings))
+    require(settings, {"arch": tuple(ARCHS.values()), "rope-scaling": ("none", *SCALINGS)})
     try:
-        require(settings, {"arch": tuple(ARCHS.values()), "rope-scaling": ("none", *SCALINGS)})
-        with safetensors.safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in names(settings)}
-            known = {p + name for p in ("", "adam_m.", "adam_v.", "updated.") for name in tensors}
-            if unused := set(file.keys()) - known:
-                raise Problem(f"{path} has tensors that its model does not use: {listed(unused)}")
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        stored, needed = open_safetensors(path), names(settings)
+    except (KeyError, ValueError) as error:
         raise Problem(f"cannot read {path}: {one_line(error)}") from error
-    if "crc32" in settings:
-        sums = {f"crc32.{name}": f"{crc(tensor):08x}" for name, tensor in tensors.items()}
-        for key, value in (sums | {"crc32": metadata_crc(settings)}).items():
-            if settings.get(key) != value:
-                raise Problem(f"{path} is damaged: its checksum {key} does not match")
-    return {key: value for key, value in settings.items() if not key.startswith("crc32")}, tensors
+    if missing := needed - stored.keys():
+        raise Problem(f"{path} lacks the weights {listed(missing)}")
+    known = {prefix + name for prefix in ("", "adam_m.", "adam_v.", "updated.") for name in needed}
+    if unused := stored.keys() - known:
+        raise Problem(f"{path} has tensors that its model does not use: {listed(unused)}")
+    plain = {key: value for key, value in settings.items() if not key.startswith("crc32")}
+    return plain, LazyTensors(needed, load)
+
+
+def read(path: Path) -> tuple[Settings, dict[str, Any]]:
+    settings, tensors = open_weights(path)
+    return settings, {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def write(path: Path, content: str, settings: Settings, tensors: Tensors) -> None:
-    tensors = {name: tensor.float().contiguous().clone() for name, tensor in tensors.items()}
+    floats = LazyTensors(tensors, lambda name: tensors[name].float())
     settings = settings | {"gpt_cp_version": "1", "gpt_cp_content": content}
-    settings |= {f"crc32.{name}": f"{crc(tensor):08x}" for name, tensor in tensors.items()}
+    settings |= {f"crc32.{name}": f"{crc(floats[name]):08x}" for name in floats}
     settings |= {"crc32": metadata_crc(settings)}
     with staged(path.parent) as partial:
-        (partial / path.name).write_bytes(safetensors.torch.save(tensors, settings))
-    print(f"wrote {path}")
+        write_safetensors(partial / path.name, floats, settings)
+    print(printable(f"wrote {path}"))
 
 
 def names(settings: Settings) -> list[str]:
@@ -195,21 +207,39 @@ def is_transposed(name: str, arch: str, tensor: Any) -> bool:
 
 def to_transformers(settings: Settings, tensors: Tensors) -> Tensors:
     arch = settings["arch"]
-    parts: dict[str, list[Any]] = {}
+    our_names: dict[str, list[str]] = {}
     for name in names(settings):
-        tensor = tensors[name].T if is_transposed(name, arch, tensors[name]) else tensors[name]
-        parts.setdefault(their_name(name, arch), []).append(tensor)
-    return {name: torch.cat(chunks, -1).contiguous() for name, chunks in parts.items()}
+        our_names.setdefault(their_name(name, arch), []).append(name)
+
+    def load(theirs: str) -> Any:
+        parts = [(name, tensors[name]) for name in our_names[theirs]]
+        turned = [t.T if is_transposed(name, arch, t) else t for name, t in parts]
+        return torch.cat(turned, -1) if len(turned) > 1 else turned[0].contiguous()
+
+    return LazyTensors(our_names, load)
 
 
 def from_transformers(settings: Settings, state: Tensors) -> Tensors:
-    arch, tensors = settings["arch"], {}
-    for name in names(settings):
+    arch = settings["arch"]
+
+    def load(name: str) -> Any:
         tensor = state[their_name(name, arch)].detach()
         if "c_attn" in their_name(name, arch):
             tensor = tensor.chunk(3, -1)["qkv".index(name.split(".")[2])]
-        tensors[name] = tensor.T if is_transposed(name, arch, tensor) else tensor
-    return tensors
+        return tensor.T if is_transposed(name, arch, tensor) else tensor
+
+    return LazyTensors(names(settings), load)
+
+
+def their_shapes(settings: Settings) -> dict[str, Any]:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(to_config(settings))
+    return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+
+def check_shape(name: str, tensor: Any, shape: Any) -> None:
+    if tensor.shape != shape:
+        raise Problem(f"{name} is {tuple(tensor.shape)}, but its model needs {tuple(shape)}")
 
 
 def dropouts(config: Any) -> list[str]:

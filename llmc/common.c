@@ -28,17 +28,19 @@
 
 Job job = {.size = 1, .local_size = 1, .on_failure = print_error};
 
+// A line may quote a file's name or its bytes, whose control codes must not reach the terminal.
 void say(const char* format, ...) {
     if (job.rank == 0) {
         char* line;
         FORMAT_ARGUMENTS(line, format);
-        puts(line);
+        char* printable = text_printable(line, (int64_t)strlen(line));
+        puts(printable);
         fflush(stdout);
+        free(printable);
         free(line);
     }
 }
 
-// A message may quote a damaged file, whose bytes must not reach the terminal.
 void print_error(const char* message) {
     char* printable = text_printable(message, (int64_t)strlen(message));
     if (job.rank == 0) {
@@ -196,6 +198,20 @@ static char* escape(size_t* length, const char* text, int64_t bytes, bool for_js
 
 char* text_printable(const char* text, int64_t bytes) {
     return escape(&(size_t){0}, text, bytes, false);
+}
+
+char* text_for_shell(const char* word) {
+    const char* quote = strpbrk(word, " \t\n*?[]{}()<>|&;$`\\\"'#~!") ? "'" : "";
+    char* result;
+    size_t length;
+    FILE* out = open_memstream(&result, &length);
+    fputs(quote, out);
+    for (const char* c = word; *c; c++) {
+        fprintf(out, *c == '\'' ? "'\\%c'" : "%c", *c);
+    }
+    fputs(quote, out);
+    fclose(out);
+    return result;
 }
 
 json_t* json_from_bytes(const char* text, int64_t bytes) {

@@ -201,6 +201,7 @@ int utf8_decode(uint32_t* code, const char* text, int64_t bytes);
 
 // Returns a new string that is safe on a terminal: control codes and invalid bytes become \xNN.
 char* text_printable(const char* text, int64_t bytes);
+char* text_for_shell(const char* word);  // a new string, in quotes if a shell needs them
 
 // A path or a sample may contain any bytes, but a JSON string must be Unicode. So a byte that is
 // not valid UTF-8 is stored as the private-use character U+F700 + byte.

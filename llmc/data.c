@@ -197,6 +197,32 @@ TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab) {
     return (TokenStream){file, 1, count, vocab};
 }
 
+// Rows of JSON begin with a bracket, and soon have one of the keys that data sets use.
+static bool is_json_rows(const TokenFile* f) {
+    static const char* const KEYS[] = {
+        "\"text\":",   "\"content\":",     "\"messages\":", "\"conversations\":",
+        "\"prompt\":", "\"instruction\":", "\"input_ids\":"};
+    char start[4096] = {0};
+    memcpy(start, f->tokens, min64(f->range.count, sizeof start - 1));
+    const size_t opening = strspn(start, "[{ \t\n");
+    bool has_key = false;
+    for (int i = 0; i < COUNT(KEYS); i++) {
+        has_key |= strstr(start, KEYS[i]) != NULL;
+    }
+    return has_key && memchr(start, '{', opening) && start[opening] == '"';
+}
+
+void tokens_reject_json(const TokenStream* stream) {
+    for (const TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
+        if (f->token_bytes == 1 && is_json_rows(f)) {
+            fail("%s has rows of JSON, and the trainer would learn their syntax as text; make "
+                 "shards "
+                 "of it with: python data/prepare.py %s --tokenizer NAME --out DIR",
+                 f->path, text_for_shell(f->path));
+        }
+    }
+}
+
 void tokens_close(TokenStream* stream) {
     for (int i = 0; i < stream->file_count; i++) {
         TokenFile* f = &stream->files[i];
@@ -312,8 +338,8 @@ void tokenizer_add_metadata(TokenizerInfo* info, json_t* metadata, const char* p
     } else if (strcmp(hash, metadata_get(info->keys, "tokenizer_hash")) != 0) {
         const char* first = metadata_get(info->keys, "tokenizer_name");
         fail("%s is for the tokenizer '%s', but %s is for '%s', so their ids do not match; make "
-             "shards of the text with: python data/prepare.py TEXT --tokenizer '%s' --out DIR",
-             path, name, info->source, first, first);
+             "shards of the text with: python data/prepare.py TEXT --tokenizer %s --out DIR",
+             path, name, info->source, first, text_for_shell(first));
     }
     copy_keys(info, metadata, "tokenizer_");
 }

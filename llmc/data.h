@@ -35,6 +35,7 @@ typedef struct {
 // The caller sets `vocab`. A file that cannot be used ends the job.
 TokenStream tokens_open(const FileList* list);
 TokenStream tokens_from_memory(int32_t* tokens, int64_t count, int64_t vocab);  // takes ownership
+void tokens_reject_json(const TokenStream* stream);  // fails if a text file is a data set in JSON
 void tokens_close(TokenStream* stream);
 
 // The CRC-32 of the bytes of all tokens. Only the first 4 GiB are read: a file after those counts

@@ -118,7 +118,7 @@ static double with_two_digits(double value) {
 static void choose_optimizer(Config* c, bool fine_tunes) {
     OptimizerConfig* o = &c->optimizer;
     if (options_is_default(c, "lr")) {
-        o->lr = with_two_digits((fine_tunes ? 0.035 : 0.35) / (double)c->model.channels);
+        o->lr = with_two_digits(0.35 / (double)c->model.channels / (fine_tunes ? 20 : 1));
     }
     if (options_is_default(c, "warmup")) {
         o->warmup = clamp64(o->steps / 10, 0, 1000);

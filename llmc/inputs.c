@@ -165,6 +165,10 @@ static void open_data(Run* run, TokenStream* prompt) {
     *prompt = open_stream(run, &prompts);
     run->val.stream = open_stream(run, &val);
     run->train.stream = open_stream(run, &train);
+    if (!run->resumes) {
+        tokens_reject_json(&run->val.stream);
+        tokens_reject_json(&run->train.stream);
+    }
 }
 
 // EOT cuts a sample into documents only where the training data or the command says so. A chat

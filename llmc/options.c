@@ -132,7 +132,7 @@ static const Flag FLAGS[] = {
 
     {.help = "Optimizer (AdamW)"},
     {"lr", 'l', REAL, AT(optimizer.lr), TUNABLE, "X", 0, 1e3,
-        "(0.35 / --channels; a tenth of that from -e FILE)", "peak learning rate", .if_missing = "3e-4"},
+        "(0.35 / --channels; a twentieth of that from -e FILE)", "peak learning rate", .if_missing = "3e-4"},
     {"warmup", 'u', INTEGER, AT(optimizer.warmup), TUNABLE, "N", 0, 1e9,
         "(a tenth of -x, up to 1000)", "steps of linear warm-up", .if_missing = "0"},
     {"final-lr-frac", 'q', REAL, AT(optimizer.final_lr_frac), TUNABLE, "X", 0, 1, "0.1",
@@ -558,12 +558,9 @@ static int parse_flag(Config* config, const Flag* f, char** words) {
 }
 
 static void write_shell_word(FILE* out, const char* word) {
-    const char* quote = strpbrk(word, " \t\n*?[]{}()<>|&;$`\\\"'#~!") ? "'" : "";
-    fprintf(out, "%s%s", ftell(out) > 0 ? " " : "", quote);
-    for (const char* c = word; *c; c++) {
-        fprintf(out, *c == '\'' ? "'\\%c'" : "%c", *c);
-    }
-    fputs(quote, out);
+    char* quoted = text_for_shell(word);
+    fprintf(out, "%s%s", ftell(out) > 0 ? " " : "", quoted);
+    free(quoted);
 }
 
 bool options_parse(Config* config, char** argv, bool is_test) {

@@ -77,4 +77,4 @@ show ./train_gpt_cp -i "$long_data" -e "$out/short" -t 128K -d 128K -x 2 -o "$ou
 
 echo
 echo "Done in $((SECONDS / 60))m$((SECONDS % 60))s. Logs and checkpoints are in $out."
-echo "To go on: scripts/mpirun.sh $ranks ./train_gpt_cp -o '$out/long' --resume -x 10"
+echo "To go on: scripts/mpirun.sh $ranks ./train_gpt_cp -o $(printf %q "$out/long") --resume -x 10"

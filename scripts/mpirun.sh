@@ -10,8 +10,12 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 : "${OMPI_MCA_btl_vader_single_copy_mechanism:=none}" # containers often forbid the faster way
 : "${OMPI_MCA_plm_rsh_agent:=false}"                  # there is no need for ssh
 : "${OMPI_MCA_pml:=ob1}" "${OMPI_MCA_btl:=^tcp,ofi,openib,uct,usnic}" # nor to probe for networks
+
+# Everything talks over loopback. But mpirun still listens on one port of every interface, and
+# neither Open MPI 4 nor 5.0 has a setting against that.
+: "${OMPI_MCA_oob_tcp_if_include:=127.0.0.0/8}" "${NCCL_SOCKET_IFNAME:=lo}"
 export OMPI_MCA_mpi_yield_when_idle OMPI_MCA_btl_vader_single_copy_mechanism OMPI_MCA_pml \
-    OMPI_MCA_btl OMPI_MCA_plm_rsh_agent
+    OMPI_MCA_btl OMPI_MCA_plm_rsh_agent OMPI_MCA_oob_tcp_if_include NCCL_SOCKET_IFNAME
 
 # On SIGTERM, Ctrl-C or a closed output pipe, mpirun ends the ranks before they can save. But it
 # passes SIGUSR1 on and waits for them, so this script turns all of those into SIGUSR1.

@@ -177,9 +177,7 @@ def test_d12_fits_one_gpu(tmp, note, length, gib):
     note(f"{allocated:.1f} GiB")
 
 
-@pytest.mark.parametrize(
-    "gpu, ranks, length", [("rtx4090", 1, "256K"), slow_case("h100", 8, "1M")]
-)
+@pytest.mark.parametrize("gpu, ranks, length", [("rtx4090", 1, "256K"), slow_case("h100", 8, "1M")])
 def test_the_chosen_layout_fits(tmp, note, gpu, ranks, length):
     flags = f"-e d12 -t {length} -x 1 -o none -i", sample_text(tmp, 1 << 20 | 1)
     out = train(f"--dry --gpu {gpu}", *flags, ranks=ranks, timeout=1800).succeeds().out

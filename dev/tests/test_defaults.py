@@ -47,7 +47,7 @@ def test_the_rate_warms_up_and_decays(tmp, schedule):
 def test_fine_tuning_has_a_lower_rate_and_no_weight_decay(tmp, trained):
     train("-i text -e short -x 1 -o tuned", cwd=tmp).succeeds()
     assert settings_of(trained, "lr", "weight-decay") == ["0.011", "0.1"]
-    assert settings_of(tmp / "tuned", "lr", "weight-decay") == ["0.0011", "0"]
+    assert settings_of(tmp / "tuned", "lr", "weight-decay") == ["0.00055", "0"]
 
 
 def test_a_given_flag_wins_and_a_resumed_run_keeps_its_values(tmp):

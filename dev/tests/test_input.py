@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import re
+import shlex
 import struct
 import zlib
 from pathlib import Path
@@ -309,3 +310,16 @@ def test_help(tmp):
 def test_a_stalled_peer_ends_the_job(tmp):
     command = build("fp32") / "train_gpt_cp", *endless_run(tmp)
     launch(*stalling(tmp), *command, ranks=2, timeout=60).rejects("3 s", "--comm-timeout")
+
+
+@pytest.mark.parametrize("name", ["c.jsonl", "it's.txt"])
+def test_rows_of_json_are_not_trained_on_as_text(tmp, name):
+    (tmp / name).write_text('{"id": 1, "messages": [{"role": "user", "content": "Hi"}]}\n' * 9)
+    result = train("-i", tmp / name, SMALL, "-t 8 -x 1").rejects("rows of JSON")
+    assert shlex.split(result.err.partition("data/prepare.py")[2])[0] == str(tmp / name)
+
+
+def test_escape_codes_in_a_name_stay_text(tmp):
+    text = sample_text(tmp).rename(tmp / "a\x1b[2J.txt")
+    out = train("-i", text, SMALL, "-t 8 -x 1 -o", tmp / "run\x1b[2J").succeeds().out
+    assert "\x1b" not in out and "run\\x1b[2J" in out, out

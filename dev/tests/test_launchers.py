@@ -67,6 +67,13 @@ def test_a_signal_during_start_up_is_not_lost(tmp, delay):
         assert job.wait(60) != 0
 
 
+def test_mpirun_for_one_machine_uses_loopback():
+    if "(Open MPI) 4" not in run("mpirun --version").out:
+        pytest.skip("only Open MPI 4 has a setting for it")
+    uri = run("scripts/mpirun.sh 1 --report-uri - true").succeeds().out
+    assert re.findall(r"://([^;]*):\d+", uri) == ["127.0.0.1"], uri
+
+
 def test_slurm_appends_to_the_output_of_a_requeued_job():
     assert "\n#SBATCH --open-mode=append\n" in (ROOT / "scripts/train_slurm.sh").read_text()
 

@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+import zlib
 
 import numpy as np
 import pyarrow
@@ -87,10 +88,12 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_targets_of(tmp, capsys, form):
     row, expected = FORMS[form]
-    assert texts_from(tmp, [row]) == [expected]
-    assert "warning" not in capsys.readouterr().err
-    header = struct.unpack_from("<256i", (tmp / "out/train_000000.bin").read_bytes())
-    assert header == (20261225, 1, len(expected.encode()) - 2 * expected.count("["), *[0] * 253)
+    assert texts_from(tmp, [row], flags="--pack 0") == [expected]
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert len(warnings) == 1 and "no token ends an answer" in warnings[0]
+    shard = (tmp / "out/train_000000.bin").read_bytes()
+    count, crc = len(expected.encode()) - 2 * expected.count("["), zlib.crc32(shard[1024:])
+    assert struct.unpack_from("<256I", shard) == (20261225, 1, count, 0, crc, *[0] * 251)
 
 
 def test_tool_calls_from_parquet(tmp):
@@ -119,7 +122,7 @@ def test_a_template_that_rewrites_earlier_turns(tmp, capsys):
 
 def test_a_generation_prompt_that_no_turn_starts_with(tmp, capsys):
     texts = texts_from(tmp, [{"messages": FOUR[:2]}], OPENS_REASONING)
-    assert texts == ["user: Hi<end>assistant: (think)[Yes?<end>]"]
+    assert texts == ["user: Hi<end>assistant: [Yes?<end>]"]
     assert "does not start with its generation prompt" in capsys.readouterr().err
 
 
@@ -135,7 +138,9 @@ def test_the_prompt_has_the_tokens_that_generation_gives_it(tmp, kind):
     assert tokenizer.decode(prompt + answer).endswith("assistant: the kettle") and answer[-1] == 0
 
 
-@pytest.mark.parametrize("flags, ends", [("", 4), ("--special-as-text", 2)])
+@pytest.mark.parametrize(
+    "flags, ends", [("", 2), ("--special-as-text", 2), ("--no-special-as-text", 4)]
+)
 def test_special_tokens_in_messages(tmp, capsys, flags, ends):
     folder, _ = trained_tokenizer(tmp, "byte-level")
     out = prepare_rows(tmp, [{"prompt": "a<end>", "completion": "<end>b"}], PLAIN, flags, folder)
@@ -143,7 +148,7 @@ def test_special_tokens_in_messages(tmp, capsys, flags, ends):
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "tokenizer")
     assert shown(document, tokenizer.decode) == "user: a<end><end>assistant: [<end>b<end>]"
     assert np.count_nonzero(document % START == 0) == ends and tokenizer.chat_template == PLAIN
-    assert ("(2 times" in capsys.readouterr().err) == (not flags)
+    assert "(2 times" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -169,12 +174,14 @@ def test_bad_rows(tmp, phrase, row):
 def test_what_is_left_out_is_reported(tmp, capsys):
     rows = [{"messages": turns} for turns in (FOUR[:1], FOUR, FOUR[:2])]
     rows[2]["tools"] = [{"name": "f"}]
-    assert texts_from(tmp, rows, flags="--pack 40") == [ONE_TURN]
+    rows.append({"messages": messages("Hi" * 9, "Yes?")})
+    assert texts_from(tmp, rows, flags="--pack 40") == [ONE_TURN] * 2
     out, err = capsys.readouterr()
-    assert "33 tokens in 1 documents" in out and "7 tokens of padding (17.50%)" in out, out
+    assert "66 tokens in 2 documents" in out and "14 tokens of padding (17.50%)" in out, out
     for start, end in [
         ("a conversation with no assistant turn", "line 1)"),
-        ("a conversation that is longer than --pack", "line 2: 67 tokens)"),
+        ("--pack 40 keeps only its first turns", "line 2: 67 tokens)"),
+        ("--pack 40 was left out", "line 4: 49 tokens)"),
         ("'tools' is left out", "line 3)"),
     ]:
         assert any(start in line and line.endswith(end) for line in err.splitlines()), err
@@ -206,12 +213,17 @@ def test_packing_keeps_every_document_whole(tmp, note):
 def test_a_long_text_is_cut_and_nothing_is_lost(tmp, capsys):
     out = prepare_here(tmp / "out", letters(tmp, "a", [20]), "bytes", "--pack 10")
     assert [shown(d) for d in documents_in(out)] == ["\0[aaaaaaaaa]"] * 2 + ["\0[aa\0]"]
-    assert "longer than --pack was cut" in capsys.readouterr().err
+    assert "longer than --pack 10 was cut" in capsys.readouterr().err
 
 
 def test_text_and_conversations_together(tmp):
     out = prepare_rows(tmp, [{"text": "first"}, {"messages": FOUR[:2]}, {"text": "last"}])
-    assert bytes(tokens_in(out)[:6]) == b"\0first"
-    assert [shown(document) for document in documents_in(out)] == [ONE_TURN, "\0[last\0]"]
-    result = train("--eval -j", out / "train_*.bin", SMALL, "-t 64 --doc-mask").succeeds()
-    assert f"over {len('first' + 'Yes?<end>' + 'last') + 1} targets" in result.out, str(result)
+    assert [shown(d) for d in documents_in(out)] == ["\0[first\0]", ONE_TURN, "\0[last\0]"]
+    result = train("--eval -j", out / "train_*.bin", SMALL).succeeds()
+    assert f"over {len('first' + 'Yes?<end>' + 'last') + 2} targets" in result.out, str(result)
+
+
+def test_conversations_are_packed_by_default(tmp):
+    out = prepare_rows(tmp, [{"messages": FOUR}, {"messages": FOUR[:2]}] * 2)
+    assert struct.unpack_from("<4i", (out / "train_000000.bin").read_bytes())[2:] == (256, 128)
+    assert sorted(map(shown, documents_in(out))) == [ONE_TURN] * 2 + [TWO_TURNS] * 2

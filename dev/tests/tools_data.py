@@ -1,6 +1,7 @@
 """data/prepare.py, and the tools for a run: dev/sample.py, plot.py and board.py."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -16,6 +17,7 @@ from collections import Counter
 from contextlib import suppress
 
 import convert
+import notes
 import numpy as np
 import prepare
 import pyarrow
@@ -43,8 +45,8 @@ DOCUMENTS = ["Née “Verona”, €5.\nSecond line.\n", "Another one\n\n", "A t
 TEXT = DOCUMENTS[0]
 
 
-def prepared(folder, *words, tokenizer="bytes"):
-    return tool("data/prepare.py", *words, "--tokenizer", tokenizer, "--out", folder)
+def prepared(folder, *words, tokenizer="bytes", **options):
+    return tool("data/prepare.py", *words, "--tokenizer", tokenizer, "--out", folder, **options)
 
 
 def tokens_in(folder, split="train"):
@@ -70,6 +72,13 @@ def written(write, *args):
     return stream.getvalue()
 
 
+def as_table(delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        [("id", "text"), *enumerate(DOCUMENTS)]
+    )
+    return text.getvalue()
+
+
 TABLE = pyarrow.table({"id": list("abc"), "text": DOCUMENTS})
 ONE = {
     "a plain.txt": TEXT.encode(),
@@ -89,6 +98,9 @@ SEVERAL = {
     "a.jsonl.zst": pyarrow.compress(lines().encode(), "zstd", asbytes=True),
     "a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=1).encode(),
     "a.parquet": written(pyarrow.parquet.write_table, TABLE),
+    "a.csv": as_table(",").encode(),
+    "from a spreadsheet.csv": as_table(";").encode("utf-8-sig"),
+    "a.tsv.gz": gzip.compress(as_table("\t").encode()),
 }
 
 
@@ -104,6 +116,8 @@ def test_same_tokens_from(tmp, name):
     [
         ("old.txt", "--encoding windows-1252", TEXT.encode("cp1252"), True),
         ("two.jsonl", "--field", lines("body", title="x").encode(), True),
+        ("part-00000.gz", "--format json", gzip.compress(lines(id="a").encode()), False),
+        ("ragged.csv", "row 3 has 3 cells", b"id,text\n1,a\n2,b, and c\n", False),
         ("bad.jsonl", "line 4 is not", lines().encode() + b'{"text": "cut', False),
         (
             "cut.gz",
@@ -117,7 +131,7 @@ def test_same_tokens_from(tmp, name):
         ("squad.json", "version, data", b'{"version": "1.1", "data": [{"title": "T"}]}', False),
         ("id.jsonl", "id, turns", b'{"id": "c1", "turns": [{"say": "Hello"}]}', False),
         ("url.jsonl", "line 2 has 'body'", b'{"url": "u"}\n{"url": "v", "body": "b"}', False),
-        ("chat.jsonl", "--chat-template", b'{"id": "c1", "prompt": "a", "completion": "b"}', False),
+        ("chat.jsonl", "--chat-template", b'[{"role": "user", "content": "a"}]', False),
         ("empty.txt", "no text", b"", False),
         ("big.npy", "ids from 1 to 256", written(lambda stream: np.save(stream, [1, 256])), False),
     ],
@@ -179,7 +193,7 @@ def test_a_data_set_that_needs_its_configuration(tmp):
 
 
 def test_a_gated_model(tmp, monkeypatch):
-    def gated(name):
+    def gated(name, **options):
         raise OSError(f"This is a gated repo.\nAsk at the page of {name}.")
 
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", gated)
@@ -213,8 +227,8 @@ def test_a_signal_leaves_nothing(tmp, number):
 def test_the_printed_flags_work(tmp, name):
     out = prepared(tmp / name, sample_text(tmp), "--cut 500 --pack 512").succeeds().out
     flags = out.partition("Train with:")[2]
-    assert "-j" in flags and "-t 512 --doc-mask" in flags, out
-    train(flags, SMALL, "-x 1").succeeds()
+    out = train(flags, SMALL, "-x 1").succeeds().out
+    assert "\nval " in out and " x 512 tokens" in out, out
 
 
 def letters(folder, letter, lengths):
@@ -282,6 +296,8 @@ def trained_tokenizer(folder, kind, extra=0):
 
 def prepare_here(out, text, tokenizer, *flags):
     out.mkdir()
+    notes.counts.clear()  # a test that ended in an error has left some
+    notes.first_seen.clear()
     words = words_of(text, "--tokenizer", tokenizer, "--out", out, "--val-fraction 0", *flags)
     prepare.prepare(prepare.parse_arguments(words), out)
     return out
@@ -309,12 +325,12 @@ def changed_tokenizer(folder, change):
 def test_special_tokens_in_a_text(tmp, capsys):
     folder, tokenizer = trained_tokenizer(tmp, "byte-level")
     (tmp / "text").write_text("one <end> two <end>")
-    assert tokens_in(prepare_here(tmp / "a", tmp / "text", folder)).count(0) == 3
-    err = capsys.readouterr().err
-    assert "--doc-mask cuts" in err and "(2 times, first in" in err, err
-    ids = tokens_in(prepare_here(tmp / "b", tmp / "text", folder, "--special-as-text"))
+    ids = tokens_in(prepare_here(tmp / "a", tmp / "text", folder))
     assert ids.count(0) == 1 and tokenizer.decode(ids[1:]) == "one <end> two <end>"
-    assert "warning" not in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "kept as text" in err and "(2 times, first in" in err, err
+    ids = tokens_in(prepare_here(tmp / "b", tmp / "text", folder, "--no-special-as-text"))
+    assert ids.count(0) == 3 and "--doc-mask cuts" in capsys.readouterr().err
 
 
 def test_each_document_starts_with_bos(tmp):
@@ -326,7 +342,7 @@ def test_each_document_starts_with_bos(tmp):
 
     folder, tokenizer = changed_tokenizer(tmp, add_bos)
     (tmp / "a.jsonl").write_text(lines() + '{"text": "<begin>has one"}')
-    out = prepare_here(tmp / "out", tmp / "a.jsonl", folder)
+    out = prepare_here(tmp / "out", tmp / "a.jsonl", folder, "--no-special-as-text")
     texts = [*DOCUMENTS, "has one"]
     assert tokens_in(out) == [token for text in texts for token in [*tokenizer.encode(text).ids, 0]]
     train("-i", out / "train_*", SMALL, "-t 16 -x 1 --doc-mask -o", tmp / "run").succeeds()
