@@ -16,7 +16,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from notes import Problem, warn
+from notes import Problem, note, warn
 from rows import Conversation, Message
 from template import END_THINK, MARK, ChatTemplate
 
@@ -136,9 +136,8 @@ class Renderer:
         texts = texts_without(None) if keys else None
         for key in sorted(keys):
             if texts_without(key) == texts:
-                warn(
-                    f"'{key}' is left out, as it changes nothing in the template's text", self.where
-                )
+                tell = warn if key in self.variables else note
+                tell(f"'{key}' is left out, as the template's text does not change", self.where)
 
     # ----------------------------------------------------------------------------------------------
     # Documents

@@ -140,7 +140,7 @@ class ChatTemplate:
     def takes_objects(self) -> bool:
         """Some templates print the arguments as they are, which gives Python's spelling."""
         text = self.sample_call({"key": MARK})
-        return MARK in text and f"'{MARK}'" not in text
+        return MARK in text and str({"key": MARK}) not in text
 
     @property
     def sample_arguments(self) -> Any:

@@ -85,16 +85,14 @@ def export_configs(settings: Settings, vocabulary: Vocabulary | None) -> dict[st
 
 
 def export_state(settings: Settings, tensors: Tensors, dtype: str) -> Tensors:
+    """Every tensor is checked now, before anything is written."""
     state, shapes = weights.to_transformers(settings, tensors), weights.their_shapes(settings)
-
-    def load(name: str) -> Any:
-        tensor = state[name].to(getattr(torch, dtype))
+    rounded = LazyTensors(shapes, lambda name: state[name].to(getattr(torch, dtype)))
+    for name, tensor in rounded.items():
         weights.check_shape(name, tensor, shapes[name])
         if dtype != "float32" and not tensor.isfinite().all():
             raise Problem(f"{name} has values that are too large for --dtype {dtype}")
-        return tensor
-
-    return LazyTensors(shapes, load)
+    return rounded
 
 
 def lossless_dtype(config: Config, tensors: Tensors) -> str:
@@ -115,6 +113,7 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
     configs = export_configs(settings, vocabulary)
     config = configs["config.json"]
     config["dtype"] = config["torch_dtype"] = dtype = dtype or lossless_dtype(config, tensors)
+    state = export_state(settings, tensors, dtype)
     length_key = "n_positions" if "n_positions" in config else "max_position_embeddings"
     length, imported = config[length_key], json.loads(settings.get("hf_config", "{}"))
     with locked(folder):
@@ -126,7 +125,6 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
             if vocabulary:
                 new_length = 0 if length == imported.get(length_key) else length
                 export_tokenizer(vocabulary, partial, new_length)
-            state = export_state(settings, tensors, dtype)
             write_safetensors(partial / "model.safetensors", state, {"format": "pt"})
     model_class = config["architectures"][0]
     print(printable(f"wrote {folder} from {file}: {model_class} in {dtype}, for {length} tokens"))

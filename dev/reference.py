@@ -241,7 +241,7 @@ def main() -> None:
             raise Problem(f"{args.dump_grads} is there already, and is not a gradient file")
     settings, start, paths = starting_point(args.trainer, flags)
     # Only this default depends on the number of steps, which was 0 for the trainer.
-    default_warmup = min(args.steps // 10, 1000)
+    default_warmup = min(args.steps // 5, 1000)
     settings["warmup"] = str(default_warmup if args.warmup is None else args.warmup)
     results = run(settings, start, read_sequences(paths, settings), args.steps, args.device)
     weights.write(args.dump_grads, "gradients", *results)

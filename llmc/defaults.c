@@ -118,10 +118,10 @@ static double with_two_digits(double value) {
 static void choose_optimizer(Config* c, bool fine_tunes) {
     OptimizerConfig* o = &c->optimizer;
     if (options_is_default(c, "lr")) {
-        o->lr = with_two_digits(0.35 / (double)c->model.channels / (fine_tunes ? 20 : 1));
+        o->lr = with_two_digits(0.5 / (double)c->model.channels / (fine_tunes ? 30 : 1));
     }
     if (options_is_default(c, "warmup")) {
-        o->warmup = clamp64(o->steps / 10, 0, 1000);
+        o->warmup = clamp64(o->steps / 5, 0, 1000);
     }
     if (options_is_default(c, "weight-decay")) {
         o->weight_decay = fine_tunes ? 0 : 0.1;

@@ -132,9 +132,9 @@ static const Flag FLAGS[] = {
 
     {.help = "Optimizer (AdamW)"},
     {"lr", 'l', REAL, AT(optimizer.lr), TUNABLE, "X", 0, 1e3,
-        "(0.35 / --channels; a twentieth of that from -e FILE)", "peak learning rate", .if_missing = "3e-4"},
+        "(0.5 / --channels; a thirtieth of that from -e FILE)", "peak learning rate", .if_missing = "3e-4"},
     {"warmup", 'u', INTEGER, AT(optimizer.warmup), TUNABLE, "N", 0, 1e9,
-        "(a tenth of -x, up to 1000)", "steps of linear warm-up", .if_missing = "0"},
+        "(a fifth of -x, up to 1000)", "steps of linear warm-up", .if_missing = "0"},
     {"final-lr-frac", 'q', REAL, AT(optimizer.final_lr_frac), TUNABLE, "X", 0, 1, "0.1",
         "final learning rate, as a fraction of -l", .if_missing = "1"},
     {"schedule", 'k', CHOICE, AT(optimizer.schedule), TUNABLE, "cosine|linear|constant|wsd", 0, 0,

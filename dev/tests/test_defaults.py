@@ -39,15 +39,15 @@ def trained(tmp):
 def test_the_rate_warms_up_and_decays(tmp, schedule):
     out = train("-i", sample_text(tmp), SMALL, "-t 8 -x 400", schedule, "-o", tmp).succeeds().out
     rates = read_log(tmp, "lr")
-    assert max(rates) == rates[39] == 0.011 and rates[0] == pytest.approx(0.011 / 40)
-    assert rates[-1] == pytest.approx(0.0011, rel=0.15)
-    assert re.search(r"\nadamw +-l 0.011 -u 40 -k \w+ -q 0.1 -c 0.1\n", out), out
+    assert max(rates) == rates[79] == 0.016 and rates[0] == pytest.approx(0.016 / 80)
+    assert rates[-1] == pytest.approx(0.0016, rel=0.15)
+    assert re.search(r"\nadamw +-l 0.016 -u 80 -k \w+ -q 0.1 -c 0.1\n", out), out
 
 
 def test_fine_tuning_has_a_lower_rate_and_no_weight_decay(tmp, trained):
     train("-i text -e short -x 1 -o tuned", cwd=tmp).succeeds()
-    assert settings_of(trained, "lr", "weight-decay") == ["0.011", "0.1"]
-    assert settings_of(tmp / "tuned", "lr", "weight-decay") == ["0.00055", "0"]
+    assert settings_of(trained, "lr", "weight-decay") == ["0.016", "0.1"]
+    assert settings_of(tmp / "tuned", "lr", "weight-decay") == ["0.00052", "0"]
 
 
 def test_a_given_flag_wins_and_a_resumed_run_keeps_its_values(tmp):
