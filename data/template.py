@@ -66,9 +66,13 @@ class ChatTemplate:
         system prompt or with tools, so it is tried with those too."""
         with contextlib.suppress(Problem):
             return self.render(list(messages), variables, prompt)
-        system = [] if messages[0]["role"] == "developer" else [{"role": "system", "content": "Hi."}]
+        system = (
+            [] if messages[0]["role"] == "developer" else [{"role": "system", "content": "Hi."}]
+        )
         with contextlib.suppress(Problem):
-            return self.render([*system, *messages], {"tools": [as_function(TOOL)]} | variables, prompt)
+            return self.render(
+                [*system, *messages], {"tools": [as_function(TOOL)]} | variables, prompt
+            )
         return ""
 
     # ----------------------------------------------------------------------------------------------

@@ -89,14 +89,15 @@ check "benchmark of attention" 90 "${bench[@]}" attention
 
 : >"$work/text"
 while (($(wc -c <"$work/text") <= tokens)); do cat data/sample.txt >>"$work/text"; done
-check "d12 at $tokens tokens, one GPU" 60 $bf16/train_gpt_cp -e d12 -i "$work/text" -t "$tokens" -x 3
+check "d12 at $tokens tokens, one GPU" 60 $bf16/train_gpt_cp -e d12 -i "$work/text" -t "$tokens" \
+    -x 3 -o none
 
 # With fewer GPUs than ranks, these go through host memory rather than NCCL.
 ranks=$((gpus >= 4 ? 4 : 2))
 long=(-i "$work/text" -t "$tokens" --heads 4)
 check "transfers" 30 scripts/mpirun.sh $ranks $bf16/dev/tests/transfers
 check "reference at $tokens tokens" 90 $fp32/train_gpt_cp "${long[@]}" --layers 1 -x 1 \
-    --init sharp --dump-grads "$work/one"
+    --init sharp --dump-grads "$work/one" -o none
 for scheme in ring ulysses megatron balanced; do
     layout=(--cp "$ranks" --cp-scheme "$scheme")
     check "gradients bf16, $scheme" 30 scripts/mpirun.sh $ranks $bf16/test_gpt_cp --heads 4 \
@@ -106,7 +107,7 @@ for scheme in ring ulysses megatron balanced; do
     if ((gpus > 1)); then
         check "d12 at $tokens tokens, $gpus GPUs, $scheme" 45 scripts/mpirun.sh "$gpus" \
             $bf16/train_gpt_cp -e d12 -i "$work/text" -t "$tokens" -x 3 --cp "$gpus" \
-            --cp-scheme $scheme
+            --cp-scheme $scheme -o none
     fi
 done
 check "gradients bf16, TP and SP" 30 scripts/mpirun.sh $ranks $bf16/test_gpt_cp --tp 2 --sp -x 3

@@ -19,7 +19,9 @@ def with_turn(turn):
 
 
 SIMPLE = with_turn("{{ m.role[0] | upper }}:{{ m.content }}$")
-TOOLS = "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}" + SIMPLE.replace("$", CALLS + "$")
+TOOLS = "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}" + SIMPLE.replace(
+    "$", CALLS + "$"
+)
 OBJECT_CALLS = TOOLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
 STRING_CALLS = TOOLS.replace("ARGUMENTS", "{{ c.function.arguments }}")
 THREE_ROLES = with_turn(
