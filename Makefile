@@ -52,7 +52,7 @@ $(error PRECISION must be bf16 or fp32, not '$(PRECISION)')
 endif
 
 LIBRARY := $(patsubst %,$(BUILD)/%.o,$(basename $(SOURCES) \
-    $(wildcard llmc/*.c llmc/cp/*.c)))
+    $(wildcard llmc/*.c llmc/cp/*.c llmc/job/*.c llmc/run/*.c)))
 PROGRAMS := train_gpt_cp test_gpt_cp
 DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c dev/pictures/*.c) \
     dev/lessons/wall.c)

@@ -207,7 +207,7 @@ static Difference compare_tensor(const Check* c, const Tensor* t, Field field,
     } else if (job.rank == 0) {
         computed = field == FIELD_GRAD ? float64_tensor(c, t)->grad : float64_tensor(c, t)->master;
     }
-    for (int64_t i = 0; (stored || computed) && i < tensor_elements(t); i++) {
+    for (int64_t i = 0; i < elements_to_compare(t); i++) {
         const double theirs = stored ? stored[i] : computed[i];
         d.error += pow(ours[i] - theirs, 2);
         d.reference += pow(theirs - (initial ? initial[i] : 0), 2);
@@ -262,11 +262,13 @@ static double compare_gradients(Check* c) {
             add_difference(&d, qkv_bias);
             memset(&qkv_bias, 0, sizeof qkv_bias);
         }
-        char* name = text_format("%.*s%s", (int)strlen(t->name) - (is_v_bias ? 6 : 0), t->name,
-                                 is_v_bias ? "qkv.bias" : "");
+        const int block_length = (int)(strlen(t->name) - strlen("v.bias"));
+        char* name = is_v_bias ? text_format("%.*sqkv.bias", block_length, t->name)
+                               : text_format("%s", t->name);
         const bool zero = is_zero(d, all);
-        report(c, name, sqrt(d.error) / (zero ? FLOOR * typical_norm(d, all) : sqrt(d.reference)),
-               c->tolerance.gradient, zero ? "  (zero, so against the floor)" : "");
+        const double norm = zero ? FLOOR * typical_norm(d, all) : sqrt(d.reference);
+        report(c, name, sqrt(d.error) / norm, c->tolerance.gradient,
+               zero ? "  (zero, so against the floor)" : "");
         free(name);
     }
     free(differences);
@@ -313,7 +315,10 @@ static void compare_replicas(Check* c) {
         const int shards = t->section < REPLICATED_VECTORS ? tp->size : 1;
         for (int shard = 0; shard < shards; shard++) {
             const bool mine = shard == tp->rank % shards;
-            differing += job_max(mine ? hash : 0) != hash && mine;
+            const double largest = job_max(mine ? hash : 0);
+            if (mine && hash != largest) {
+                differing++;
+            }
         }
     }
     report(c, "tensors whose replicas differ", job_max(differing), 0, "");
@@ -421,8 +426,11 @@ int main(int argc, char** argv) {
         compare_update(c, initial);
     }
     compare_replicas(c);
-    say("\n%s: %d of %d checks are within tolerance", c->failures ? "FAIL" : "PASS",
-        c->checks - c->failures, c->checks);
+    if (c->failures) {
+        say("\nFAIL: %d of %d checks are out of tolerance", c->failures, c->checks);
+    } else {
+        say("\nPASS: all %d checks are within tolerance", c->checks);
+    }
 
     free(initial);
     free(c->has_zero_gradient);

@@ -17,7 +17,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-#include "llmc/run.h"
+#include "llmc/run/run.h"
 #ifdef __cplusplus
 }
 #endif
@@ -95,8 +95,8 @@ typedef struct {
     floatX* branch;                // (N, C): a sublayer's output, before it joins the residual
     floatX *gathered, *dgathered;  // (N, C): with SP, a norm's output and dresidual for all tokens
     floatX* logits;                // (loss_chunk, this rank's vocabulary)
-    float *logit_stats, *losses;   // (TP, loss_chunk, 2) and (N)
-    float* likelier;               // (N): in validation, the ids that are likelier than the target
+    LogitStats* logit_stats;       // (TP, loss_chunk)
+    float *losses, *correct;       // (N): each token's loss, and 1 if its target was the likeliest
     floatX* dresidual;             // (S, C)
     floatX* dx;                    // (N, C): the gradient of a norm's output
     floatX* dattended;             // (N, Q)
@@ -178,14 +178,13 @@ static float* dbias_of(Layer layer) {
 
 static void linear_forward(const GPT* gpt, floatX* out, const floatX* x, Layer layer, int64_t n) {
     const Tensor* w = layer.weight;
-    matmul_forward(out, NULL, x, w->weight, bias_of(gpt, layer), n, layer.outputs, w->cols);
+    matmul_forward(out, x, w->weight, bias_of(gpt, layer), n, layer.outputs, w->cols);
 }
 
 static void linear_backward(floatX* dx, const floatX* dout, const floatX* x, Layer layer,
                             int64_t n) {
     const Tensor* w = layer.weight;
-    matmul_backward(dx, w->grad, dbias_of(layer), dout, x, NULL, w->weight, n, layer.outputs,
-                    w->cols);
+    matmul_backward(dx, w->grad, dbias_of(layer), dout, x, w->weight, n, layer.outputs, w->cols);
 }
 
 // --- Add and norm. All of TP's communication between sublayers is here.
@@ -293,54 +292,49 @@ static void self_attention_backward(GPT* gpt, floatX* dx, const floatX* dout, co
 
 // --- The MLP. If its activations are saved, there is a single chunk of all N tokens.
 
-static void mlp_up_forward(const GPT* gpt, const BlockActivations* a, const floatX* x,
-                           const BlockWeights* w, int64_t n) {
-    const Layer up = w->up;
+static void activation_forward(const GPT* gpt, const BlockActivations* a, int64_t n) {
     if (gpt->config->has.gated_mlp) {
-        linear_forward(gpt, a->up, x, up, n);
         swiglu_forward(a->hidden, a->up, n, gpt->F);
-    } else {  // GELU is part of the matmul
-        matmul_forward(a->up, a->hidden, x, up.weight->weight, bias_of(gpt, up), n, gpt->F, gpt->C);
+    } else {
+        gelu_forward(a->hidden, a->up, n * gpt->F);
     }
+}
+
+// Returns the gradient of a->up. It works in place: SwiGLU's on a->up, and GELU's on dhidden.
+static const floatX* activation_backward(const GPT* gpt, floatX* dhidden, const BlockActivations* a,
+                                         int64_t n) {
+    if (gpt->config->has.gated_mlp) {
+        swiglu_backward(a->up, dhidden, n, gpt->F);
+        return a->up;
+    }
+    gelu_backward(dhidden, a->up, n * gpt->F);
+    return dhidden;
 }
 
 static void mlp_forward(const GPT* gpt, floatX* out, const floatX* x, const BlockActivations* a,
                         const BlockWeights* w) {
     for (int64_t t = 0; t < gpt->N; t += gpt->mlp_chunk) {
         const int64_t n = min64(gpt->mlp_chunk, gpt->N - t);
-        mlp_up_forward(gpt, a, x + t * gpt->C, w, n);
+        linear_forward(gpt, a->up, x + t * gpt->C, w->up, n);
+        activation_forward(gpt, a, n);
         linear_forward(gpt, out + t * gpt->C, a->hidden, w->down, n);
-    }
-}
-
-static void mlp_recompute(const GPT* gpt, const BlockActivations* a, const floatX* x,
-                          const BlockWeights* w, int64_t n) {
-    if (!gpt->saved.mlp_up) {
-        mlp_up_forward(gpt, a, x, w, n);
-    } else if (!gpt->saved.mlp_hidden && gpt->config->has.gated_mlp) {
-        swiglu_forward(a->hidden, a->up, n, gpt->F);
-    } else if (!gpt->saved.mlp_hidden) {
-        gelu_forward(a->hidden, a->up, n * gpt->F);
     }
 }
 
 static void mlp_backward(const GPT* gpt, floatX* dx, const floatX* dout, const floatX* x,
                          const BlockActivations* a, const BlockWeights* w) {
-    const Tensor* down = w->down.weight;
     floatX* dhidden = gpt->acts.dhidden;
-    // The activation's backward pass works in place: SwiGLU's on its input, and GELU's on dhidden.
-    floatX* dup = gpt->config->has.gated_mlp ? a->up : dhidden;
     for (int64_t t = 0; t < gpt->N; t += gpt->mlp_chunk) {
         const int64_t n = min64(gpt->mlp_chunk, gpt->N - t);
         const int64_t at = t * gpt->C;
-        mlp_recompute(gpt, a, x + at, w, n);
-        if (gpt->config->has.gated_mlp) {
-            linear_backward(dhidden, dout + at, a->hidden, w->down, n);
-            swiglu_backward(dup, dhidden, n, gpt->F);
-        } else {
-            matmul_backward(dup, down->grad, dbias_of(w->down), dout + at, a->hidden, a->up,
-                            down->weight, n, gpt->C, gpt->F);
+        if (!gpt->saved.mlp_up) {
+            linear_forward(gpt, a->up, x + at, w->up, n);
         }
+        if (!gpt->saved.mlp_hidden) {
+            activation_forward(gpt, a, n);
+        }
+        linear_backward(dhidden, dout + at, a->hidden, w->down, n);
+        const floatX* dup = activation_backward(gpt, dhidden, a, n);
         linear_backward(dx + at, dup, x + at, w->up, n);
     }
 }
@@ -404,7 +398,7 @@ static void gpt_loss(const GPT* gpt, floatX* dx, const floatX* x, float scale) {
     const Layer head = gpt->weights.head;
     const Range owned = head.weight->owned;
     const int64_t width = head.outputs;
-    float* stats = acts->logit_stats;
+    LogitStats* stats = acts->logit_stats;
     Group* tp = &gpt->mesh->tp;
 
     for (int64_t t = 0; t < gpt->N; t += gpt->loss_chunk) {
@@ -419,18 +413,14 @@ static void gpt_loss(const GPT* gpt, floatX* dx, const floatX* x, float scale) {
         const int32_t* targets = acts->targets + t;
         linear_forward(gpt, acts->logits, x + t * gpt->C, head, n);
 
-        // The softmax spans the TP ranks. They exchange two numbers per token, not their logits.
-        logit_stats(stats + tp->rank * n * 2, acts->logits, targets, owned, n, width);
-        comm_wait(comm_all_gather(tp, stats, n * 2, DTYPE_F32));
-        cross_entropy_forward(acts->losses + t, stats, tp->size, targets, n);
+        // The softmax spans the TP ranks. They exchange four numbers per token, not their logits.
+        logit_stats(stats + tp->rank * n, acts->logits, targets, owned, n, width);
+        comm_wait(comm_all_gather(tp, stats, n * 4, DTYPE_F32));
+        cross_entropy_forward(acts->losses + t, acts->correct + t, stats, tp->size, targets, n);
 
         if (dx) {
             cross_entropy_backward(acts->logits, stats, tp->size, targets, owned, scale, n, width);
             linear_backward(dx + t * gpt->C, acts->logits, x + t * gpt->C, head, n);
-        } else {
-            count_likelier(acts->likelier + t, acts->logits, stats, tp->size, targets, owned, n,
-                           width);
-            comm_wait(comm_all_reduce(tp, acts->likelier + t, n, DTYPE_F32));
         }
     }
     if (tp->rank == 0) {
@@ -605,7 +595,8 @@ static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
     const BlockWeights* w = &gpt->weights.blocks[l];
     BlockActivations* a = &gpt->acts.blocks[l];
     *a = gpt->acts.blocks[0];
-    a->attention_norm.out = a->mlp_norm.out = gpt->acts.final_norm.out;
+    a->attention_norm.out = gpt->acts.final_norm.out;
+    a->mlp_norm.out = gpt->acts.final_norm.out;
     if (l == 0 || saved.input) {
         allocate_norm_input(gpt, &a->attention_norm, arena);
     }
@@ -619,7 +610,8 @@ static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
         allocate_head_norm(gpt, &a->k_norm, gpt->cp.projected.kv_heads, arena);
     }
     if (l == 0 && gpt->config->has.qk_norm) {
-        a->q_norm.out = a->k_norm.out = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
+        a->q_norm.out = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
+        a->k_norm.out = a->q_norm.out;
     }
     if (l == 0 || saved.mlp_input) {
         allocate_norm_input(gpt, &a->mlp_norm, arena);
@@ -641,7 +633,7 @@ static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
 static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     const ParallelConfig* p = gpt->parallel;
     const int sp = p->sp ? (int)p->tp : 1;
-    const LayoutKind kind = is_balanced(p) ? LAYOUT_CONTIGUOUS : (LayoutKind)p->cp_layout;
+    const LayoutKind kind = parallel_layout_kind(p);
     gpt->cp.layout =
         layout_make(kind, gpt->mesh->ring.size, (int)p->ulysses * sp, sequences, length);
     gpt->N = gpt->cp.layout.tokens / p->ulysses;
@@ -683,9 +675,9 @@ static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     a->branch = ALLOC_X(persistent, N * C);
     a->gathered = ALLOC_X(persistent, p->sp ? N * C : 0);
     a->logits = ALLOC_X(&memory.forward, gpt->loss_chunk * gpt->weights.head.outputs);
-    a->logit_stats = ALLOC(persistent, float, p->tp * gpt->loss_chunk * 2);
+    a->logit_stats = ALLOC(&memory.forward, LogitStats, p->tp * gpt->loss_chunk);
     a->losses = ALLOC(persistent, float, N);
-    a->likelier = ALLOC(&memory.forward, float, N);
+    a->correct = ALLOC(&memory.forward, float, N);
     a->dx = ALLOC_X(persistent, gpt->params.training ? N * C : 0);  // the loss writes it
 
     a->dgathered = ALLOC_X(backward, p->sp ? N * C : 0);
@@ -703,7 +695,9 @@ static double flops_per_token(const GPT* gpt) {
     double flops = 0;
     for (const Tensor* t = gpt->params.first; t; t = t->next) {
         const bool only_looked_up = t == w->positions || (t == w->tokens && t != w->head.weight);
-        flops += t->is_matrix && !only_looked_up ? 6 * (double)tensor_elements(t) : 0;
+        if (t->is_matrix && !only_looked_up) {
+            flops += 6 * (double)tensor_elements(t);
+        }
     }
     return flops;
 }
@@ -724,10 +718,7 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->params = params;
     gpt->C = c->channels;
     gpt->norm = norm;
-    gpt->cp.scheme = mesh->ring.size == 1 ? &local_attention
-                     : is_balanced(p)     ? &balanced_attention
-                     : uses_all_gather(p) ? &megatron_attention
-                                          : &ring_attention;
+    gpt->cp.scheme = parallel_scheme(p);
     gpt->cp.ring = &mesh->ring;
     gpt->cp.ulysses = &mesh->ulysses;
     gpt->cp.projected.heads = (int)(c->heads / p->tp);
@@ -748,7 +739,7 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->size.heads = gpt->cp.shape.heads;
     const Passes passes = {config->x_bytes, !config->eval};
     const int scatters = config->eval || gpt->saved.qkv ? 1 : 2;
-    gpt->size.ring_bytes = ring_bytes_sent(&gpt->cp, passes);
+    gpt->size.ring_bytes = gpt->cp.scheme->bytes_sent(&gpt->cp, passes);
     gpt->size.ulysses_bytes = ulysses_bytes_sent(&gpt->cp, passes, scatters);
 }
 
@@ -802,7 +793,8 @@ static double unscaled_share(const ModelConfig* c, int64_t pair, double frequenc
     const double slow = size / 2 * log(length / c->yarn_beta_slow) / log(c->rope_theta);
     const double low = fmax(c->yarn_truncate ? floor(fast) : fast, 0);
     const double high = fmin(c->yarn_truncate ? ceil(slow) : slow, size - 1);
-    return 1 - fmin(1, fmax(0, ((double)pair - low) / (high == low ? 1e-3 : high - low)));
+    const double width = high == low ? 1e-3 : high - low;
+    return 1 - fmin(1, fmax(0, ((double)pair - low) / width));
 }
 
 static void set_up_rope(GPT* gpt) {
@@ -988,18 +980,22 @@ static void train_step(Run* run, GPT* gpt) {
     report_step(run, &result);
 }
 
+// The TP ranks have the same results, so only the first of them counts.
 static void add_token_results(Validation* result, const GPT* gpt) {
+    if (gpt->mesh->tp.rank != 0) {
+        return;
+    }
     float* losses = HOST_ALLOC(float, 2 * gpt->N);
-    float* likelier = losses + gpt->N;
-    device_download(likelier, gpt->acts.likelier, gpt->N * (int64_t)sizeof(float));
+    float* correct = losses + gpt->N;
     device_download(losses, gpt->acts.losses, gpt->N * (int64_t)sizeof(float));
-    for (int64_t i = 0; gpt->mesh->tp.rank == 0 && i < gpt->N; i++) {
+    device_download(correct, gpt->acts.correct, gpt->N * (int64_t)sizeof(float));
+    for (int64_t i = 0; i < gpt->N; i++) {
         const int32_t token = gpt->cp.my_tokens[i];
         if (gpt->batch.targets[token] != NO_TARGET) {
             const int bucket = position_bucket(token - gpt->batch.document_start[token]);
             result->bucket_losses[bucket] += losses[i];
             result->bucket_targets[bucket]++;
-            result->correct += likelier[i] == 0;
+            result->correct += correct[i];
         }
     }
     free(losses);

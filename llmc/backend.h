@@ -180,15 +180,12 @@ void rope(floatX* qkv, const float* angles, const AttentionShape* shape, bool ba
 // Layers. A NULL bias is left out, and so is its gradient.
 
 // out (n, rows) = x (n, cols) weight^T + bias, where weight is (rows, cols).
-// Unless gelu_out is NULL, gelu_out = gelu(out). A GPU computes that within the matmul.
-void matmul_forward(floatX* out, floatX* gelu_out, const floatX* x, const floatX* weight,
-                    const floatX* bias, int64_t n, int64_t rows, int64_t cols);
+void matmul_forward(floatX* out, const floatX* x, const floatX* weight, const floatX* bias,
+                    int64_t n, int64_t rows, int64_t cols);
 
 // dx = dout weight,  dweight += dout^T x,  dbias += sum(dout) over tokens.
-// Unless gelu_in is NULL, x is gelu(gelu_in), and dx goes on to become the gradient of gelu_in.
 void matmul_backward(floatX* dx, float* dweight, float* dbias, const floatX* dout, const floatX* x,
-                     const floatX* gelu_in, const floatX* weight, int64_t n, int64_t rows,
-                     int64_t cols);
+                     const floatX* weight, int64_t n, int64_t rows, int64_t cols);
 
 typedef struct {
     int64_t tokens, channels;
@@ -225,24 +222,27 @@ void embedding_forward(floatX* out, bool add, const floatX* table, const int32_t
 void embedding_backward(float* dtable, const floatX* dout, const int32_t* ids, Range owned,
                         int64_t n, int64_t channels);
 
-// logits is (n, width), and its first owned.count columns are the owned ids.
-// stats (n, 2) = the log-sum-exp of those columns, and the target's logit if it is owned, else 0.
-void logit_stats(float* stats, const floatX* logits, const int32_t* targets, Range owned, int64_t n,
-                 int64_t width);
+// What the loss and the accuracy need of one token's logits, in one shard of the vocabulary.
+typedef struct {
+    float lse, max;      // of the shard's logits
+    float target_logit;  // or 0 if the shard does not own the target
+    float
+        target_is_max;  // 1 if no id of the shard has a larger logit, and no lower id an equal one
+} LogitStats;
 
-// These two take the logit_stats of every shard of the vocabulary, as (shards, n, 2).
-// Forward: losses = log-sum-exp - the target's logit.
-// Backward, in place: logits = scale (softmax(logits) - one_hot(target)).
-// Both give 0 for a token whose target is negative.
-void cross_entropy_forward(float* losses, const float* stats, int shards, const int32_t* targets,
-                           int64_t n);
-void cross_entropy_backward(floatX* logits, const float* stats, int shards, const int32_t* targets,
-                            Range owned, float scale, int64_t n, int64_t width);
+// logits is (n, width), and its first owned.count columns are the owned ids. stats is (n).
+void logit_stats(LogitStats* stats, const floatX* logits, const int32_t* targets, Range owned,
+                 int64_t n, int64_t width);
 
-// With the same stats: counts (n) = the owned ids that are likelier than the token's target. Of two
-// ids with equal logits, the lower one counts as likelier.
-void count_likelier(float* counts, const floatX* logits, const float* stats, int shards,
-                    const int32_t* targets, Range owned, int64_t n, int64_t width);
+// These two take the logit_stats of every shard of the vocabulary, as (shards, n).
+// Forward: losses = log-sum-exp - the target's logit, and correct = 1 if the target is the
+// likeliest id. Backward, in place: logits = scale (softmax(logits) - one_hot(target)). Both give 0
+// for a token whose target is negative.
+void cross_entropy_forward(float* losses, float* correct, const LogitStats* stats, int shards,
+                           const int32_t* targets, int64_t n);
+void cross_entropy_backward(floatX* logits, const LogitStats* stats, int shards,
+                            const int32_t* targets, Range owned, float scale, int64_t n,
+                            int64_t width);
 
 // ---------------------------------------------------------------------------------------------
 // The optimizer

@@ -13,16 +13,14 @@ static Group axis(int rank, int64_t stride, int64_t size, int uses) {
 
 // DP sends nothing itself: its gradients are summed with CP's, over the replicas. The world sums
 // only a few numbers, so few SMs are enough, and without TP it shares the replicas' communicator.
-Mesh mesh_make(int rank, int ranks, const ParallelConfig* p) {
-    const int ring_uses = is_balanced(p)       ? USE_ALL_TO_ALL
-                          : uses_all_gather(p) ? USE_COLLECTIVES
-                                               : USE_SHIFT;
+Mesh mesh_make(int rank, int ranks, MeshShape s) {
+    const int64_t ranks_per_sequence = s.tp * s.ulysses * s.ring;
     return (Mesh){
-        .tp = axis(rank, 1, p->tp, USE_COLLECTIVES),
-        .ulysses = axis(rank, p->tp, p->ulysses, USE_ALL_TO_ALL),
-        .ring = axis(rank, p->tp * p->ulysses, p->cp / p->ulysses, ring_uses | USE_FEW_SMS),
-        .dp = axis(rank, p->tp * p->cp, ranks / (p->tp * p->cp), 0),
-        .replicas = axis(rank, p->tp, ranks / p->tp, USE_COLLECTIVES | USE_FEW_SMS),
+        .tp = axis(rank, 1, s.tp, USE_COLLECTIVES),
+        .ulysses = axis(rank, s.tp, s.ulysses, USE_ALL_TO_ALL),
+        .ring = axis(rank, s.tp * s.ulysses, s.ring, s.ring_uses | USE_FEW_SMS),
+        .dp = axis(rank, ranks_per_sequence, ranks / ranks_per_sequence, 0),
+        .replicas = axis(rank, s.tp, ranks / s.tp, USE_COLLECTIVES | USE_FEW_SMS),
         .world = axis(rank, 1, ranks, USE_COLLECTIVES | USE_FEW_SMS),
     };
 }
@@ -97,7 +95,8 @@ const char* mesh_connect(Mesh* mesh) {
 
 void mesh_disconnect(void) {
     while (opened_count > 0) {
-        transport->close(opened[--opened_count].communicator);
+        opened_count--;
+        transport->close(opened[opened_count].communicator);
     }
 }
 
@@ -124,7 +123,9 @@ Transfer comm_exchange(Group* group, const char* name, const Message* messages, 
     }
     int64_t bytes = 0;
     for (const Message* m = messages; m < messages + count; m++) {
-        bytes += m->is_send ? m->bytes : 0;
+        if (m->is_send) {
+            bytes += m->bytes;
+        }
     }
     trace_transfer(group, name, bytes);
     return trace_started(transport->exchange(group, messages, count));
@@ -135,8 +136,9 @@ Transfer comm_shift(Group* group, void* recv, const void* send, int64_t bytes) {
         device_copy(recv, send, bytes);
         return (Transfer){0};
     }
-    const Message messages[] = {{(group->rank + group->size - 1) % group->size, false, recv, bytes},
-                                {(group->rank + 1) % group->size, true, (void*)send, bytes}};
+    const int left = (group->rank + group->size - 1) % group->size;
+    const int right = (group->rank + 1) % group->size;
+    const Message messages[] = {{left, false, recv, bytes}, {right, true, (void*)send, bytes}};
     return comm_exchange(group, "ring shift", messages, COUNT(messages));
 }
 

@@ -1,14 +1,13 @@
 // How ranks communicate.
 //
 //   comm.c    the mesh of ranks, and collectives on tensors
-//   mpi.c     the job: starting and ending it, small messages between hosts, and timeouts
-//   trace.c   a timeline of every rank's computation and transfers
+//   mpi.c     the transport for tensors in host memory
 //
 // A ring send goes from cp/ring.c to comm.c, and then to cuda/nccl.c on GPUs or to mpi.c on CPUs.
 #pragma once
 
 #include "backend.h"
-#include "config.h"
+#include "job.h"
 
 // ---------------------------------------------------------------------------------------------
 // The mesh (comm.c)
@@ -51,7 +50,12 @@ typedef struct {
 } Mesh;
 
 // Returns one rank's view of a mesh, without communicators. DP takes the ranks that remain.
-Mesh mesh_make(int rank, int ranks, const ParallelConfig* parallel);
+typedef struct {
+    int64_t tp, ulysses, ring;
+    int ring_uses;  // the USE_ flags of the CP scheme
+} MeshShape;
+
+Mesh mesh_make(int rank, int ranks, MeshShape shape);
 
 // Lists one group for each communicator that the mesh needs, and returns their number.
 enum { MAX_COMMUNICATORS = sizeof(Mesh) / sizeof(Group) };
@@ -119,28 +123,9 @@ typedef struct {
 const Transport* device_transport(void);
 
 // ---------------------------------------------------------------------------------------------
-// The job (mpi.c)
+// The transport for host memory (mpi.c)
 
-// Without a launcher the job is this one process, and MPI is never started.
-void job_start(void);
-
-// Returns what this rank should exit with, so that the job's exit status is `status`.
-int job_finish(int status);
-
-// Sets this rank's OpenMP threads to `requested`, or with 0 to its share of the machine's cores.
-void job_set_threads(int requested);
-
-// These work on host memory and block until they are done. All ranks call them together.
-void job_reduce_or(void* data, int64_t bytes);  // rank 0 gets the bitwise OR of all ranks' data
-void job_all_gather(void* data, int bytes);     // in place, with `bytes` for each rank
-void job_broadcast(void* data, int bytes);      // from rank 0
-double job_min(double value);
-double job_max(double value);
-void job_max_each(double* values, int count);  // in place
-double job_sum(double value);
-void job_barrier(void);
-
-// The transport for host memory. CPUs use it, and so do ranks that share a GPU.
+// CPUs use it, and so do ranks that share a GPU.
 extern const Transport mpi_transport;
 
 // Lets MPI advance the transfers in flight. Only the main thread may call it.
@@ -148,31 +133,3 @@ void mpi_poll(void);
 
 // If transfers are in flight, sets *seconds to the time at which they are seen to be finished.
 void mpi_timestamp(double* seconds);
-
-// The watchdog thread ends the job when this rank has waited too long for the other ranks.
-void watchdog_set_timeout(double seconds);  // 0, the default, is no limit
-
-// Changes the number of transfers that this rank is waiting for. Every call restarts the timeout.
-void watchdog_expect(int change);
-
-// A second thread calls these functions a few times a second, to follow a GPU's work. They never
-// run concurrently, nor after they are removed. watchdog_poll calls them now, unless they are
-// running.
-void watchdog_add_poll(void (*poll)(void));
-void watchdog_remove_poll(void (*poll)(void));
-void watchdog_poll(void);
-
-// ---------------------------------------------------------------------------------------------
-// The timeline (trace.c). Without a path, these do nothing.
-
-// All ranks call these together.
-void trace_open(const char* path);
-void trace_flush(void);  // after a device_wait, and with no span open
-void trace_close(void);
-
-// Spans on a stream nest. `details` is a printf format for the members of a JSON object, or NULL.
-void trace_begin(Stream stream, const char* name, const char* details, ...) PRINTF_LIKE(3);
-void trace_end(Stream stream);
-
-// Ends the last phase of a step and begins the next one, also for Nsight. NULL begins none.
-void trace_phase(const char* name);

@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -61,7 +62,10 @@ typedef float floatX;
 #define DTYPE_X (X_IS_BF16 ? DTYPE_BF16 : DTYPE_F32)
 
 static inline int64_t dtype_bytes(DType type) {
-    return type == DTYPE_BF16 ? 2 : type == DTYPE_F32 ? 4 : 8;
+    if (type == DTYPE_BF16) {
+        return 2;
+    }
+    return type == DTYPE_F32 ? 4 : 8;
 }
 
 // The indices [first, first + count).
@@ -181,10 +185,11 @@ static inline void* arena_alloc(Arena* arena, int64_t bytes) {
 #define ALLOC_X(arena, count) ((floatX*)arena_alloc(arena, (arena)->x_bytes * (count)))
 
 // ---------------------------------------------------------------------------------------------
-// Text and files
+// Text
 
 // Returns a new string, which the caller frees.
 char* text_format(const char* format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));
+char* text_vformat(const char* format, va_list args) __attribute__((returns_nonnull));
 
 // A string that is returned by value, for use inside a call: say("%s", text_bytes(n).text).
 typedef struct {
@@ -203,47 +208,5 @@ int utf8_decode(uint32_t* code, const char* text, int64_t bytes);
 char* text_printable(const char* text, int64_t bytes);
 char* text_for_shell(const char* word);  // a new string, in quotes if a shell needs them
 
-// A path or a sample may contain any bytes, but a JSON string must be Unicode. So a byte that is
-// not valid UTF-8 is stored as the private-use character U+F700 + byte.
-typedef struct json_t json_t;  // Jansson's
-json_t* json_from_bytes(const char* text, int64_t bytes);
-
-// A file's metadata is a JSON object of strings. In memory those strings hold the original bytes:
-// metadata_decode restores them after parsing, and returns false for any other kind of JSON.
-bool metadata_decode(json_t* metadata);
-json_t* metadata_encode(json_t* metadata);  // returns a new object, for writing
-void metadata_set(json_t* metadata, const char* key, const char* format, ...) PRINTF_LIKE(3);
-const char* metadata_get(const json_t* metadata, const char* key);  // NULL if there is no such key
-
-// Opens a regular file that is not empty, for reading.
-MUST_USE Error file_open(FILE** file, int64_t* bytes, const char* path);
-
-// A run never writes over a file that it is using, however the path is spelled. file_open and
-// file_create record those files. `kind` names the output in the error message, as in "trace".
-void file_add_to_used(int descriptor);
-void file_check_unused(const char* path, const char* kind);
-
-// An output also replaces only an empty file, or one that `is_earlier_output` reads and accepts.
-// file_create makes that check, and opens the file.
-typedef bool FileTest(FILE* file);
-void file_check_replaceable(const char* path, const char* kind, FileTest* is_earlier_output);
-FILE* file_create(const char* path, const char* kind, FileTest* is_earlier_output);
-
-// Call it before any file is opened. A closed stream would give its descriptor to the next file,
-// and messages would then be written into that file.
-void standard_streams_open(void);
-
-// A file as file_open takes it, mapped into memory so that its size does not matter.
-typedef struct {
-    const char* data;
-    int64_t bytes;
-} MappedFile;
-
-MUST_USE Error file_map(MappedFile* file, const char* path);
-void file_unmap(MappedFile* file);
-
 // Reads up to `count` numbers from a file in /sys. Numbers that are missing keep their values.
 void read_numbers(double* numbers, int count, const char* path);
-
-// The error for a file that is not `expected`. It quotes the file's start, to show what it is.
-Error file_is_not(const char* path, const char* expected, const char* start, int64_t bytes);

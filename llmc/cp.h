@@ -9,6 +9,7 @@
 //   cp/megatron.c  the blocks of K and V are all-gathered instead
 //   cp/balanced.c  the layout fits the mask, and a rank fetches only the keys that it sees
 //   cp/ulysses.c   an all-to-all exchanges tokens for heads, around any of those three
+//   cp/schemes.c   the table of the schemes
 //   cp/cp.c        what the schemes share: their buffers and the micro-batch
 #pragma once
 
@@ -17,7 +18,7 @@
 // ---------------------------------------------------------------------------------------------
 // Layouts and masks. A token's index in the micro-batch is sequence * length + position.
 
-typedef enum { LAYOUT_CONTIGUOUS, LAYOUT_ZIGZAG, LAYOUT_STRIPED } LayoutKind;
+typedef enum { LAYOUT_CONTIGUOUS, LAYOUT_ZIGZAG, LAYOUT_STRIPED, LAYOUT_KINDS } LayoutKind;
 
 typedef struct {
     LayoutKind kind;
@@ -57,38 +58,16 @@ enum { TILE = 128 };
 int64_t mask_count_tiles(Mask mask, Tokens queries, Tokens keys);
 
 // ---------------------------------------------------------------------------------------------
-// The balanced scheme's layout, which needs no table
+// A scheme
 
-// The tokens [first, end) are on one rank.
+// What one layer's attention saves for its backward pass. A row of QKV is as in backend.h.
 typedef struct {
-    int64_t first, end;
-    int owner;
-} Shard;
+    floatX* projected;  // QKV as the model writes it: this rank's tokens, with all heads
+    floatX* qkv;        // QKV as attention reads it: the ring rank's tokens, with this rank's heads
+    float* lse;         // the log-sum-exp of each query's scores, for each head of `qkv`
+} CpLayer;              // Without Ulysses, `projected` and `qkv` are the same memory.
 
-typedef struct {
-    Shard* list;  // in ascending order; the caller frees it
-    int64_t count;
-} Shards;
-
-Shards balanced_assign_tokens(const Layout* layout, Mask mask);
-
-// Rows of a rank's buffer of KV. It sends its own keys to the peer, and receives fetched ones.
-typedef struct {
-    int peer;
-    int64_t row, count;
-} Route;
-
-// What one rank attends to, and what it exchanges with the other ranks.
-typedef struct {
-    Tokens own, fetched;
-    int32_t* tokens;  // of each row of the buffer
-    int64_t fetched_row, own_row;
-    Route* routes;
-    int route_count;
-} Exchange;
-
-// Both of its lists are allocated as needed. The caller frees them.
-void balanced_find_keys(Exchange* exchange, const Layout* layout, Shards shards, Mask mask, int me);
+typedef struct ContextParallel ContextParallel;
 
 // What the bytes that a scheme sends depend on, besides the shapes.
 typedef struct {
@@ -106,34 +85,47 @@ static inline int64_t dkv_element_bytes(Passes passes) {
     return passes.with_backward ? (int64_t)sizeof(float) : 0;
 }
 
-// The bytes that this rank sends, over those that it would send in a ring.
-double balanced_share_sent(const Exchange* exchange, int ranks, Passes passes);
+// The token layouts that a scheme can have.
+typedef enum {
+    ANY_LAYOUT,     // that of --cp-layout
+    ZIGZAG_LAYOUT,  // only that one
+    OWN_LAYOUT,     // it chooses one for each micro-batch
+    NO_RING,        // all its ranks are Ulysses ranks, so it has neither a layout nor functions
+} SchemeLayouts;
 
-// ---------------------------------------------------------------------------------------------
-// What the model calls
-
-// What one layer's attention saves for its backward pass. A row of QKV is as in backend.h.
+// What the slowest rank does in a micro-batch, under a layout that the scheme chooses.
 typedef struct {
-    floatX* projected;  // QKV as the model writes it: this rank's tokens, with all heads
-    floatX* qkv;        // QKV as attention reads it: the ring rank's tokens, with this rank's heads
-    float* lse;         // the log-sum-exp of each query's scores, for each head of `qkv`
-} CpLayer;              // Without Ulysses, `projected` and `qkv` are the same memory.
+    int64_t tiles;
+    double share_sent;  // of bytes_sent
+} SchemeWork;
 
-typedef struct ContextParallel ContextParallel;
+// A way to attend to the keys of every rank in the ring. The model, the mesh, the flags, the
+// planner and the reports know a scheme only by this. All its tensors have the tokens and the heads
+// of layer->qkv.
+typedef struct CpScheme {
+    const char* name;  // for --cp-scheme
+    SchemeLayouts layouts;
+    int uses;          // the USE_ flags of its transfers
+    bool in_lockstep;  // after every block of keys, the ranks wait for the slowest
 
-// A way to attend to the keys of every rank in the ring. All its tensors have the tokens and the
-// heads of layer->qkv.
-typedef struct {
     void (*allocate)(ContextParallel* cp, Arenas* memory);
     Tokens (*load_batch)(ContextParallel* cp, Mask mask);  // returns the ring rank's tokens
     void (*forward)(ContextParallel* cp, floatX* out, const CpLayer* layer);
     void (*backward)(ContextParallel* cp, floatX* dqkv, const floatX* dout, const float* delta,
                      const CpLayer* layer);
-    bool in_lockstep;  // after every block of keys, the ranks wait for the slowest
+    int64_t (*bytes_sent)(const ContextParallel* cp, Passes passes);  // by a rank, for one layer
+
+    // The others may be NULL, except that OWN_LAYOUT needs count_work.
+    SchemeWork (*count_work)(const Layout* layout, Mask mask, Passes passes);
+    void (*free_state)(void* state);
+    const struct CpScheme* p2p_form;  // what runs instead under --cp-comm p2p
 } CpScheme;
 
-extern const CpScheme local_attention;  // for a ring of one rank
-extern const CpScheme ring_attention, megatron_attention, balanced_attention;
+extern const CpScheme* const CP_SCHEMES[];  // the first is the default, and NULL ends the table
+extern const CpScheme local_attention;      // any scheme becomes this on a ring of one rank
+
+// ---------------------------------------------------------------------------------------------
+// What the model calls
 
 struct ContextParallel {
     // The model sets these.
@@ -156,11 +148,11 @@ struct ContextParallel {
     struct {
         floatX* kv[2];
         float *dkv[2], *dkv_received;
-    } passed;  // ring.c
+    } passed;  // for a scheme that has a few blocks at a time
     struct {
         floatX* kv;
         float* dkv;
-    } gathered;  // megatron.c and balanced.c
+    } gathered;  // for one that has room for all ranks' blocks
     struct {
         floatX* projected;
         floatX* packed;      // the chunks of an all-to-all, in order of rank
@@ -171,7 +163,7 @@ struct ContextParallel {
     // cp_load_batch sets these, on the host.
     const int32_t* my_tokens;  // this rank's shard of the ring rank's tokens
     KeyBlock* blocks;          // (block_count): the keys of each step, except for where they are
-    Exchange exchange;         // balanced.c
+    void* state;               // the scheme's own
 };
 
 // The buffers that all layers share. cp_free frees the host's part.
@@ -203,9 +195,8 @@ void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer
 void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const floatX* out,
                            const CpLayer* layer);
 
-// The bytes that this rank sends for one layer. `scatters` is the number of calls to
+// The bytes that Ulysses sends from this rank for one layer. `scatters` is the number of calls to
 // cp_scatter_heads.
-int64_t ring_bytes_sent(const ContextParallel* cp, Passes passes);
 int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatters);
 
 // ---------------------------------------------------------------------------------------------
@@ -222,6 +213,10 @@ void load_block(ContextParallel* cp, int step, Mask mask, Tokens queries, Tokens
 
 // The load_batch of the schemes with a fixed layout, which have a step for each rank's keys.
 Tokens load_every_ranks_block(ContextParallel* cp, Mask mask);
+
+// The bytes_sent of a scheme in which each rank gets every other rank's KV in both passes, and
+// returns its dKV.
+int64_t every_ranks_block_bytes(const ContextParallel* cp, Passes passes);
 
 // The rank whose keys this rank attends to at a step. It starts with its own.
 static inline int block_owner(const ContextParallel* cp, int step) {

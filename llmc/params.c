@@ -8,15 +8,24 @@
 
 Bucket* params_add_bucket(Params* params) {
     Bucket* b = HOST_ALLOC(Bucket, 1);
-    *(params->last_bucket ? &params->last_bucket->next : &params->first_bucket) = b;
-    return params->last_bucket = b;
+    if (params->last_bucket) {
+        params->last_bucket->next = b;
+    } else {
+        params->first_bucket = b;
+    }
+    params->last_bucket = b;
+    return b;
 }
 
 Tensor* params_add(Params* params, char* name, int64_t rows, int64_t cols, Sharding sharding,
                    Init init) {
     Tensor* t = HOST_ALLOC(Tensor, 1);
     *t = (Tensor){NULL, name, cols > 0, rows, max64(cols, 1), sharding, init};
-    *(params->last ? &params->last->next : &params->first) = t;
+    if (params->last) {
+        params->last->next = t;
+    } else {
+        params->first = t;
+    }
     params->last = t;
 
     t->rows = t->whole_rows;
@@ -27,13 +36,17 @@ Tensor* params_add(Params* params, char* name, int64_t rows, int64_t cols, Shard
     t->section = summed ? SUMMED_VECTORS : REPLICATED_VECTORS;
     if (sharding >= COLUMN_PARALLEL) {
         const Group* tp = &params->mesh->tp;
-        int64_t* extent = sharding == ROW_PARALLEL ? &t->cols : &t->rows;
-        const int64_t whole = *extent;
+        const int64_t whole = sharding == ROW_PARALLEL ? t->cols : t->rows;
         const int64_t share = round_up(ceil_div(whole, tp->size), 8);
         t->owned.first = min64(tp->rank * share, whole);
         t->owned.count = min64(share, whole - t->owned.first);
-        // The matmuls of the logits are fastest when their tiles are full.
-        *extent = sharding == VOCAB_PARALLEL ? round_up(share, 128) : share;
+        if (sharding == ROW_PARALLEL) {
+            t->cols = share;
+        } else if (sharding == VOCAB_PARALLEL) {
+            t->rows = round_up(share, 128);  // the matmuls of the logits are fastest on full tiles
+        } else {
+            t->rows = share;
+        }
         t->section = t->is_matrix ? MATRICES : SHARDED_VECTORS;
     }
     assert(t->is_matrix == (t->section == MATRICES));
@@ -47,7 +60,11 @@ Tensor* params_add(Params* params, char* name, int64_t rows, int64_t cols, Shard
 static Range sections(const Bucket* b, Section first, Section end) {
     Range range = {0, 0};
     for (Section s = MATRICES; s < end; s++) {
-        *(s < first ? &range.first : &range.count) += b->counts[s];
+        if (s < first) {
+            range.first += b->counts[s];
+        } else {
+            range.count += b->counts[s];
+        }
     }
     return range;
 }
@@ -87,7 +104,10 @@ void params_allocate(Params* params, Arena* arena) {
             b->fields[FIELD_MASTER] = (float*)b->weight + b->optimized.first;
         }
     }
-    for (Tensor* t = params->first; t && arena->base; t = t->next) {
+    if (!arena->base) {  // it only counts
+        return;
+    }
+    for (Tensor* t = params->first; t; t = t->next) {
         const int64_t first = range_in_bucket(t).first;
         t->weight = t->bucket->weight + first;
         t->grad = params->training ? field_at(t->bucket, FIELD_GRAD, first) : NULL;
@@ -122,9 +142,17 @@ int64_t params_count(const Params* params) {
 
 enum { CHUNK = 1 << 20 };
 
-// Chunk i of the tensor's elements in this rank's partition. After the last one, it is empty.
+static Range range_in_partition(const Tensor* t) {
+    return intersect(range_in_bucket(t), t->bucket->partition);
+}
+
+static int64_t chunk_count(const Tensor* t) {
+    return ceil_div(range_in_partition(t).count, CHUNK);
+}
+
+// Chunk i of the tensor's elements in this rank's partition.
 static Range chunk_of(const Tensor* t, int64_t i) {
-    const Range mine = intersect(range_in_bucket(t), t->bucket->partition);
+    const Range mine = range_in_partition(t);
     return intersect(mine, (Range){mine.first + i * CHUNK, CHUNK});
 }
 
@@ -167,8 +195,8 @@ static void draw_segment(float* chunk, Segment s, Init init, uint64_t key) {
 // If `whole` is NULL, the values are drawn with the seed.
 static void upload_partition(const Tensor* t, Field field, const float* whole, uint64_t seed) {
     const uint64_t key = hash_bytes(seed, t->name, (int64_t)strlen(t->name));
-    Range chunk;
-    for (int64_t c = 0; (chunk = chunk_of(t, c)).count > 0; c++) {
+    for (int64_t c = 0; c < chunk_count(t); c++) {
+        const Range chunk = chunk_of(t, c);
         float* values = HOST_ALLOC(float, chunk.count);
 #pragma omp parallel for
         for (int64_t i = 0; i < segment_count(t, chunk); i++) {
@@ -180,7 +208,8 @@ static void upload_partition(const Tensor* t, Field field, const float* whole, u
             }
         }
         if (t->bucket->fields[field]) {
-            device_upload(field_at(t->bucket, field, chunk.first), values, 4 * chunk.count);
+            device_upload(field_at(t->bucket, field, chunk.first), values,
+                          chunk.count * (int64_t)sizeof(float));
         }
         if (field == FIELD_MASTER) {
             floatX* rounded = HOST_ALLOC(floatX, chunk.count);
@@ -198,7 +227,10 @@ static void upload_partition(const Tensor* t, Field field, const float* whole, u
 void params_clear(Params* params) {
     for (const Bucket* b = params->first_bucket; b; b = b->next) {
         device_fill(b->weight, 0, b->size * (int64_t)sizeof(floatX));
-        for (Field field = FIELD_MASTER; params->training && field <= FIELD_V; field++) {
+        if (!params->training) {
+            continue;
+        }
+        for (Field field = FIELD_MASTER; field <= FIELD_V; field++) {
             device_fill(b->fields[field], 0, b->optimized.count * (int64_t)sizeof(float));
         }
     }
@@ -213,7 +245,10 @@ void params_replicate(Params* params) {
     const bool replicates_state = params->training && !params->zero;
     for (const Bucket* b = params->first_bucket; b; b = b->next) {
         comm_wait(comm_all_gather(replicas, b->weight, b->partition.count, DTYPE_X));
-        for (Field field = FIELD_MASTER; replicates_state && field <= FIELD_V; field++) {
+        if (!replicates_state) {
+            continue;
+        }
+        for (Field field = FIELD_MASTER; field <= FIELD_V; field++) {
             comm_wait(comm_all_gather(replicas, b->fields[field], b->partition.count, DTYPE_F32));
         }
     }
@@ -235,11 +270,12 @@ static Section counted_sections(const Params* params) {
 // Exactly one rank downloads each element, and the other ranks leave it zero.
 float* params_gather(const Params* params, const Tensor* t, Field field) {
     float* whole = HOST_ALLOC(float, tensor_elements(t));
-    const bool counted = t->section < counted_sections(params);
-    Range chunk;
-    for (int64_t c = 0; counted && (chunk = chunk_of(t, c)).count > 0; c++) {
+    const int64_t chunks = t->section < counted_sections(params) ? chunk_count(t) : 0;
+    for (int64_t c = 0; c < chunks; c++) {
+        const Range chunk = chunk_of(t, c);
         float* values = HOST_ALLOC(float, chunk.count);
-        device_download(values, field_at(t->bucket, field, chunk.first), 4 * chunk.count);
+        device_download(values, field_at(t->bucket, field, chunk.first),
+                        chunk.count * (int64_t)sizeof(float));
         for (int64_t i = 0; i < segment_count(t, chunk); i++) {
             const Segment s = segment_of(t, chunk, i);
             if (s.count > 0) {
@@ -283,9 +319,11 @@ void optimizer_reduce_grads(Params* params, Bucket* b) {
     if (summed.count > 0) {
         b->tp_sum = comm_all_reduce(&mesh->tp, grad + summed.first, summed.count, DTYPE_F32);
     }
-    b->replica_sum = params->zero
-                         ? comm_reduce_scatter(&mesh->replicas, grad, b->partition.count, DTYPE_F32)
-                         : comm_all_reduce(&mesh->replicas, grad, b->size, DTYPE_F32);
+    if (params->zero) {
+        b->replica_sum = comm_reduce_scatter(&mesh->replicas, grad, b->partition.count, DTYPE_F32);
+    } else {
+        b->replica_sum = comm_all_reduce(&mesh->replicas, grad, b->size, DTYPE_F32);
+    }
 }
 
 void optimizer_add_grad_squares(Params* params, double* grad_squares) {

@@ -9,7 +9,6 @@
 #pragma once
 
 #include "comm.h"
-#include "config.h"
 
 // How TP shards a tensor of shape (outputs, inputs). The names are Megatron's, which writes the
 // matrix transposed.
@@ -108,6 +107,13 @@ uint64_t params_checksum(const Params* params);  // the CRC-32 of the weights
 
 // ---------------------------------------------------------------------------------------------
 // The optimizer, in the order of a step
+
+enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD };
+
+typedef struct {
+    int64_t steps, warmup, schedule;
+    double lr, final_lr_frac, weight_decay, beta1, beta2, clip;
+} OptimizerConfig;
 
 void optimizer_zero_grads(Params* params);
 

@@ -4,10 +4,7 @@
 //   balance [TOKENS [RANKS [SEQUENCES [FILE]]]]
 //
 // FILE adds a mask, and has a document's length on each line.
-#include "llmc/cp.h"
-#include "llmc/data.h"
-
-enum { EOT = 1 };
+#include "llmc/cp/balanced.h"
 
 typedef struct {
     const char* name;
@@ -34,19 +31,21 @@ static int64_t next_length(const Example* example) {
 }
 
 // Documents are packed without gaps, so one may continue in the next sequence. It does so from *at.
-static void fill(Batch* batch, int64_t* at, const Example* example) {
-    const int64_t length = batch->length;
-    memset(batch->inputs, 0, length * sizeof(int32_t));
-    for (; (example->mean_length || example->lengths) && *at < length;
-         *at += next_length(example)) {
-        batch->inputs[*at] = EOT;
+static void fill(int32_t* document_start, int64_t length, int64_t* at, const Example* example) {
+    bool* starts_document = HOST_ALLOC(bool, length);
+    while ((example->mean_length || example->lengths) && *at < length) {
+        starts_document[*at] = true;
+        *at += next_length(example);
     }
     *at -= length;
     if (example->has_long_one) {
         const int64_t start = (int64_t)(random_fraction() * (double)length / 2);
-        memset(batch->inputs + start, 0, length / 2 * sizeof(int32_t));
+        memset(starts_document + start, 0, length / 2);
     }
-    batch_end_sequence(batch, 0, length, EOT);
+    for (int32_t i = 0; i < length; i++) {
+        document_start[i] = i == 0 || starts_document[i] ? i : document_start[i - 1];
+    }
+    free(starts_document);
 }
 
 static double zigzag_imbalance(const Layout* layout, Mask mask) {
@@ -116,15 +115,15 @@ int main(int argc, char** argv) {
         fail("usage: balance [TOKENS [RANKS [SEQUENCES [FILE]]]], with 2 ranks or more");
     }
     Layout layout = layout_make(LAYOUT_ZIGZAG, ranks, 1, 1, tokens);
-    Batch batch = batch_create(1, layout.length);
+    int32_t* document_start = HOST_ALLOC(int32_t, layout.length);
     layout_assign_tokens(&layout);
     say("| Mask | Zigzag's imbalance | Balanced: mean, worst | Bytes: mean rank, largest | ms |");
     say("|---|---|---|---|---|");
     for (const Example* x = examples; x < examples + COUNT(examples) - (argc <= 4); x++) {
         Result r = {0};
         for (int64_t i = 0, at = 0; i < n; i++) {
-            fill(&batch, &at, x);
-            const Mask mask = {batch.document_start, x->window};
+            fill(document_start, layout.length, &at, x);
+            const Mask mask = {document_start, x->window};
             r.zigzag += zigzag_imbalance(&layout, mask);
             add_balanced(&r, &layout, mask);
         }
@@ -132,7 +131,7 @@ int main(int argc, char** argv) {
             r.imbalance / n, r.worst_imbalance, 100 * r.mean_bytes / n, 100 * r.most_bytes / n,
             1e3 * r.seconds / n);
     }
-    batch_free(&batch);
+    free(document_start);
     free(layout.table);
     return 0;
 }

@@ -5,7 +5,7 @@
 #include <setjmp.h>
 #include <unistd.h>
 
-#include "llmc/run.h"
+#include "llmc/run/run.h"
 
 enum { MAX_WORDS = 64 };
 

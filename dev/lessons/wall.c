@@ -11,7 +11,8 @@ typedef struct {
     floatX* qkv;     // (T, 3 D). In naive attention, it is the matrices Q / sqrt(D), K and V^T
     floatX* out;     // (T, D)
     floatX* scores;  // (T, T), only in naive attention. This is the wall
-    float *stats, *lse;
+    LogitStats* stats;
+    float* lse;
     int32_t *zeros, *lengths;  // (T)
 } Head;
 
@@ -19,7 +20,7 @@ static void allocate(Head* h, Arena* arena) {
     h->qkv = ALLOC(arena, floatX, 3 * h->T * D);
     h->out = ALLOC(arena, floatX, h->T * D);
     h->scores = ALLOC(arena, floatX, h->naive ? h->T * h->T : 0);
-    h->stats = ALLOC(arena, float, h->T * 2);
+    h->stats = ALLOC(arena, LogitStats, h->T);
     h->lse = ALLOC(arena, float, h->T);
     h->zeros = ALLOC(arena, int32_t, h->T);
     h->lengths = ALLOC(arena, int32_t, h->T);
@@ -31,10 +32,10 @@ static void naive_attention(const Head* h) {
     const Range columns = {0, h->T};
     const floatX* k = h->qkv + h->T * D;
     const floatX* v = k + h->T * D;
-    matmul_forward(h->scores, NULL, h->qkv, k, NULL, h->T, h->T, D);
+    matmul_forward(h->scores, h->qkv, k, NULL, h->T, h->T, D);
     logit_stats(h->stats, h->scores, h->lengths, columns, h->T, h->T);
     cross_entropy_backward(h->scores, h->stats, 1, h->lengths, columns, 1, h->T, h->T);
-    matmul_forward(h->out, NULL, h->scores, v, NULL, h->T, D, h->T);
+    matmul_forward(h->out, h->scores, v, NULL, h->T, D, h->T);
 }
 
 // FlashAttention computes the same result one tile at a time. Every query sees the keys [0, T).

@@ -1,6 +1,6 @@
 // Prints how llmc/cp/balanced.c divides a packed sequence: fetches RANKS LENGTH..., with the length
 // of each document. Each line is a rank, a token whose key it uses, and 1 if that is its own.
-#include "llmc/cp.h"
+#include "llmc/cp/balanced.h"
 
 int main(int argc, char** argv) {
     int32_t* document_start = NULL;

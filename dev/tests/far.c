@@ -72,10 +72,11 @@ static void embeddings(Run* r) {
 static void loss(Run* r) {
     floatX* logits = add_tensor(r, X, WIDTH);
     const int32_t* targets = add_tensor(r, I32, 1);
-    float* stats = add_tensor(r, F32, 2);
+    LogitStats* stats = add_tensor(r, F32, 4);
     const Range owned = {r->n - IDS, WIDTH};
     logit_stats(stats, logits, targets, owned, r->n, WIDTH);
-    cross_entropy_forward(add_tensor(r, F32, 1), stats, 1, targets, r->n);
+    float* losses = add_tensor(r, F32, 1);
+    cross_entropy_forward(losses, add_tensor(r, F32, 1), stats, 1, targets, r->n);
     cross_entropy_backward(logits, stats, 1, targets, owned, 1, r->n, WIDTH);
 }
 
@@ -106,7 +107,7 @@ static void matmul(Run* r) {
         weight.ref[i] = i % 513 == 0;  // so that the sums are exact, in any order
     }
     upload(&weight);
-    matmul_forward(add_tensor(r, X, 8), NULL, x, weight.device, NULL, r->n, 8, WIDTH);
+    matmul_forward(add_tensor(r, X, 8), x, weight.device, NULL, r->n, 8, WIDTH);
 }
 
 // Here a row is 32 queries of one head, and only the tail's 128 queries see the keys. Those are

@@ -1,8 +1,8 @@
 // Checks the layouts, their key ranges and their transfers by brute force, and the order of the
 // data's sequences.
 #include "expect.h"
-#include "llmc/cp.h"
-#include "llmc/data.h"
+#include "llmc/cp/balanced.h"
+#include "llmc/run/data.h"
 
 enum { MAX_TOKENS_HERE = 512, EOT = 1, EMPTY_SEQUENCE = 2 };
 
@@ -22,15 +22,18 @@ static bool sees(int64_t query, int64_t key, const Batch* batch, Case c) {
     return visible;
 }
 
-// No token has a target, as under a loss mask, which must not change what attention sees.
+// Only the last token is a target, as under a loss mask, which must not change what attention sees.
 static Batch random_batch(const Layout* layout, Case c, int64_t vocab) {
     Batch batch = batch_create(layout->sequences, layout->length);
-    for (int64_t t = 0; t < layout->sequences * layout->length; t++) {
-        batch.inputs[t] = (int32_t)random_below(vocab);
-        batch.targets[t] = NO_TARGET;
-    }
+    uint32_t marked[MAX_TOKENS_HERE + 1];
+    assert(c.length <= MAX_TOKENS_HERE);
     for (int64_t s = 0; s < layout->sequences; s++) {
-        batch_end_sequence(&batch, s, s == EMPTY_SEQUENCE ? 0 : c.length, c.eot);
+        for (int64_t t = 0; t < c.length; t++) {
+            const int64_t token = random_below(vocab);
+            marked[t] = token | NOT_PREDICTED | (token == c.eot ? STARTS_DOCUMENT : 0);
+        }
+        marked[c.length] = 0;
+        batch_set_sequence(&batch, s, marked, s == EMPTY_SEQUENCE ? 0 : c.length);
     }
     return batch;
 }

@@ -14,13 +14,11 @@ static double derivative(double (*f)(double), double x) {
     return (f(x + 1e-5) - f(x - 1e-5)) / 2e-5;
 }
 
-static void check_matmul(int64_t n, int64_t rows, int64_t cols, bool has_bias, bool has_gelu) {
+static void check_matmul(int64_t n, int64_t rows, int64_t cols, bool has_bias) {
     Tensor x = random_tensor(X, n * cols, 1);
     Tensor weight = random_tensor(X, rows * cols, 1);
     Tensor bias = random_tensor(X, rows, has_bias);
     Tensor out = random_tensor(X, n * rows, NAN);
-    Tensor gelu_out = random_tensor(X, n * rows, has_gelu ? NAN : 0);
-    Tensor gelu_in = random_tensor(X, n * cols, 3);
     Tensor dout = random_tensor(X, n * rows, 1);
     Tensor dx = random_tensor(X, n * cols, NAN);
     Tensor dweight = random_tensor(F32, rows * cols, 1);
@@ -36,17 +34,12 @@ static void check_matmul(int64_t n, int64_t rows, int64_t cols, bool has_bias, b
             dx.ref[t * cols + c] += dout.ref[i] * weight.ref[r * cols + c];
             dweight.ref[r * cols + c] += dout.ref[i] * x.ref[t * cols + c];
         }
-        gelu_out.ref[i] = has_gelu ? gelu(out.ref[i]) : 0;
     }
-    for (int64_t i = 0; has_gelu && i < dx.count; i++) {
-        dx.ref[i] *= derivative(gelu, gelu_in.ref[i]);
-    }
-    matmul_forward(out.device, has_gelu ? gelu_out.device : NULL, x.device, weight.device,
-                   has_bias ? bias.device : NULL, n, rows, cols);
+    matmul_forward(out.device, x.device, weight.device, has_bias ? bias.device : NULL, n, rows,
+                   cols);
     matmul_backward(dx.device, dweight.device, has_bias ? dbias.device : NULL, dout.device,
-                    x.device, has_gelu ? gelu_in.device : NULL, weight.device, n, rows, cols);
+                    x.device, weight.device, n, rows, cols);
     expect_close("matmul", out, X_TOLERANCE);
-    expect_close("matmul gelu", gelu_out, X_TOLERANCE);
     expect_close("matmul dx", dx, X_TOLERANCE);
     // Tensor cores truncate their sum after every 16 terms, where fp32 arithmetic would round it.
     const double truncation =
@@ -232,17 +225,28 @@ static void check_cross_entropy(int64_t n, int64_t width, double scale) {
     const int64_t vocab = 2 * width - 3;
     Tensor targets = random_ids(n, -vocab / 4, vocab);
     Tensor logits = random_tensor(X, SHARDS * n * width, scale);
-    Tensor stats = random_tensor(F32, SHARDS * n * 2, NAN);
+    Tensor stats = random_tensor(F32, SHARDS * n * 4, NAN);
     Tensor losses = random_tensor(F32, n, NAN);
-    Tensor likelier = random_tensor(F32, SHARDS * n, 0);
+    Tensor correct = random_tensor(F32, n, NAN);
+    // Every second token gets two ids with the largest logit, one of which is its target.
+    for (int64_t t = 0; t < n; t += 2) {
+        const int64_t ids[] = {max64((int64_t)targets.ref[t], 0), random_below(vocab)};
+        for (int i = 0; i < COUNT(ids); i++) {
+            logits.ref[(ids[i] / width * n + t) * width + ids[i] % width] = scale;
+        }
+    }
+    upload(&logits);
     for (int64_t t = 0; t < n; t++) {
         const int64_t target = (int64_t)targets.ref[t];
         const double own =
             target < 0 ? 0 : logits.ref[(target / width * n + t) * width + target % width];
         double lse = -INFINITY;
+        correct.ref[t] = target >= 0;
         for (int64_t id = 0; id < vocab; id++) {
             double x = logits.ref[(id / width * n + t) * width + id % width];
-            likelier.ref[id / width * n + t] += x > own || (x == own && id < target);
+            if (x > own || (x == own && id < target)) {
+                correct.ref[t] = 0;
+            }
             lse = fmax(lse, x) + log1p(exp(-fabs(lse - x)));
         }
         losses.ref[t] = 0;
@@ -256,17 +260,15 @@ static void check_cross_entropy(int64_t n, int64_t width, double scale) {
     Range owned[SHARDS];
     for (int s = 0; s < SHARDS; s++) {
         owned[s] = (Range){min64(s * width, vocab), clamp64(vocab - s * width, 0, width)};
-        logit_stats((float*)stats.device + s * n * 2, (floatX*)logits.device + s * n * width,
+        logit_stats((LogitStats*)stats.device + s * n, (floatX*)logits.device + s * n * width,
                     targets.device, owned[s], n, width);
     }
-    cross_entropy_forward(losses.device, stats.device, SHARDS, targets.device, n);
+    cross_entropy_forward(losses.device, correct.device, stats.device, SHARDS, targets.device, n);
     for (int s = 0; s < SHARDS; s++) {
-        count_likelier((float*)likelier.device + s * n, (floatX*)logits.device + s * n * width,
-                       stats.device, SHARDS, targets.device, owned[s], n, width);
         cross_entropy_backward((floatX*)logits.device + s * n * width, stats.device, SHARDS,
                                targets.device, owned[s], 0.25F, n, width);
     }
-    expect_close("likelier", likelier, 0);
+    expect_close("correct", correct, 0);
     expect_close("losses", losses, F32_TOLERANCE);
     expect_close("dlogits", logits, X_TOLERANCE + 1e-7 * scale);
     free_tensors();
@@ -336,10 +338,10 @@ int main(void) {
     job_set_threads(0);
     say("%s", backend_start(&(AttentionOptions){0}));
     for (int flag = 0; flag < 2; flag++) {
-        check_matmul(1, 8, 8, flag, false);
-        check_matmul(101, 264, 136, flag, false);
-        check_matmul(77, 40, 24, flag, true);
-        check_matmul(4203, 24, 40, flag, false);
+        check_matmul(1, 8, 8, flag);
+        check_matmul(101, 264, 136, flag);
+        check_matmul(77, 40, 24, flag);
+        check_matmul(4203, 24, 40, flag);
         check_norm(1, 8, flag);
         check_norm(601, 72, flag);
         check_gelu(1000, flag ? 4 : 300);

@@ -124,9 +124,8 @@ int main(void) {
     job_set_threads(0);
     say("%s", backend_start(&(AttentionOptions){0}));
     assert(job.size >= 2 && job.size <= 16);
-    Mesh mesh =
-        mesh_make(job.rank, job.size, &(ParallelConfig){.cp = job.size, .ulysses = 1, .tp = 1});
-    mesh.ring.uses |= USE_ALL_TO_ALL | USE_COLLECTIVES;
+    const MeshShape shape = {1, 1, job.size, USE_SHIFT | USE_ALL_TO_ALL | USE_COLLECTIVES};
+    Mesh mesh = mesh_make(job.rank, job.size, shape);
     mesh_connect(&mesh);
     check_shift(&mesh.ring);
     check_reductions(&mesh.ring, F32, DTYPE_F32);

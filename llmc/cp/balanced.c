@@ -11,7 +11,7 @@
 // 3. In the backward pass it fetches them again, and returns their gradients to their owners.
 //
 // There are no ring steps, so no rank waits for a slower one until the end of the layer.
-#include "llmc/cp.h"
+#include "balanced.h"
 
 // ---------------------------------------------------------------------------------------------
 // Choosing the layout
@@ -24,7 +24,9 @@ static int64_t work_of(Mask mask, int64_t first, int64_t end, int64_t tile) {
     int64_t work = 0;
     for (int64_t query = first; query < end; query += tile) {
         __builtin_prefetch(mask.document_start + query + 32 * tile);  // every read misses the cache
-        work += ((query + 2 * tile - 1) & -tile) - (mask_earliest_key(mask, query) & -tile);
+        const int64_t first_key = mask_earliest_key(mask, query) & -tile;  // rounded down
+        const int64_t end_key = (query + 2 * tile - 1) & -tile;  // query + tile, rounded up
+        work += end_key - first_key;
     }
     return work;
 }
@@ -40,8 +42,12 @@ typedef struct {
 // Of the spans of this length, returns the one whose work is nearest to `wanted`.
 static Span nearest_span(const Chunk* chunks, int64_t count, int64_t length, int64_t wanted) {
     Span best = {0, length, INT64_MAX};
-    for (int64_t i = 0, work = 0; i < count; i++) {
-        work += chunks[i].work - (i >= length ? chunks[i - length].work : 0);
+    int64_t work = 0;  // of the span that ends with chunk i
+    for (int64_t i = 0; i < count; i++) {
+        work += chunks[i].work;
+        if (i >= length) {
+            work -= chunks[i - length].work;
+        }
         if (i + 1 >= length && labs(work - wanted) < labs(best.work - wanted)) {
             best = (Span){i + 1 - length, length, work};
         }
@@ -78,16 +84,26 @@ static void even_out(Chunk* chunks, int64_t* work, int ranks, int64_t count) {
         total += work[rank];
     }
     const int64_t mean = total / ranks;
-    for (int64_t moved = 1; moved > 0;) {
+    for (;;) {
         int busy = 0;
         int idle = 0;
         for (int rank = 1; rank < ranks; rank++) {
-            busy = work[rank] > work[busy] ? rank : busy;
-            idle = work[rank] < work[idle] ? rank : idle;
+            if (work[rank] > work[busy]) {
+                busy = rank;
+            }
+            if (work[rank] < work[idle]) {
+                idle = rank;
+            }
         }
-        const bool is_even = (double)work[busy] <= (1 + TOLERANCE) * (double)mean;
-        const int64_t wanted = is_even ? 0 : min64(work[busy] - mean, mean - work[idle]);
-        moved = swap_spans(chunks + busy * count, chunks + idle * count, count, wanted);
+        if ((double)work[busy] <= (1 + TOLERANCE) * (double)mean) {
+            return;
+        }
+        const int64_t wanted = min64(work[busy] - mean, mean - work[idle]);
+        const int64_t moved =
+            swap_spans(chunks + busy * count, chunks + idle * count, count, wanted);
+        if (moved <= 0) {
+            return;
+        }
         work[busy] -= moved;
         work[idle] += moved;
     }
@@ -165,16 +181,20 @@ void balanced_find_keys(Exchange* e, const Layout* layout, Shards shards, Mask m
     for (int rank = 0; rank < layout->ranks; rank++) {
         earliest[rank] = total;
     }
-    int32_t* tokens = e->tokens = HOST_RESIZE(e->tokens, int32_t, total);
+    e->tokens = HOST_RESIZE(e->tokens, int32_t, total);
+    int32_t* tokens = e->tokens;
     e->route_count = 0;
     e->own_row = total;
     e->fetched_row = total - layout->tokens;
 
-    for (const Shard* shard = shards.list + shards.count; shard-- > shards.list;) {
+    for (int64_t i = shards.count - 1; i >= 0; i--) {
+        const Shard* shard = &shards.list[i];
         if (shard->owner == me) {
             for (int peer = 0; peer < layout->ranks; peer++) {
                 const int64_t seen = shard->end - max64(shard->first, earliest[peer]);
-                add_route(e, peer, e->own_row - seen, peer == me ? 0 : seen);
+                if (peer != me) {
+                    add_route(e, peer, e->own_row - seen, seen);
+                }
             }
             e->own_row = prepend(tokens, e->own_row, shard, shard->end - shard->first);
         } else {
@@ -200,8 +220,36 @@ double balanced_share_sent(const Exchange* e, int ranks, Passes passes) {
     return (double)bytes / (double)((ranks - 1) * e->own.count * (kv_bytes + dkv_bytes));
 }
 
+// The ranks have almost the same work, so of many only the first and the last are counted.
+static SchemeWork balanced_count_work(const Layout* layout, Mask mask, Passes passes) {
+    const Shards shards = balanced_assign_tokens(layout, mask);
+    const int stride = layout->ranks > 16 ? layout->ranks - 1 : 1;
+    SchemeWork most = {0};
+    Exchange e = {0};
+    for (int rank = 0; rank < layout->ranks; rank += stride) {
+        balanced_find_keys(&e, layout, shards, mask, rank);
+        const int64_t own_tiles = mask_count_tiles(mask, e.own, e.own);
+        most.tiles = max64(most.tiles, own_tiles + mask_count_tiles(mask, e.own, e.fetched));
+        most.share_sent = fmax(most.share_sent, balanced_share_sent(&e, layout->ranks, passes));
+    }
+    free(e.tokens);
+    free(e.routes);
+    free(shards.list);
+    return most;
+}
+
+static void balanced_free_state(void* state) {
+    Exchange* e = state;
+    free(e->tokens);
+    free(e->routes);
+    free(e);
+}
+
 static Tokens balanced_load_batch(ContextParallel* cp, Mask mask) {
-    Exchange* e = &cp->exchange;
+    if (!cp->state) {
+        cp->state = HOST_ALLOC(Exchange, 1);
+    }
+    Exchange* e = cp->state;
     const Shards shards = balanced_assign_tokens(&cp->layout, mask);
     balanced_find_keys(e, &cp->layout, shards, mask, cp->ring->rank);
     free(shards.list);
@@ -220,7 +268,7 @@ static void balanced_allocate(ContextParallel* cp, Arenas* memory) {
 }
 
 static Transfer fetch_kv(ContextParallel* cp, const CpLayer* layer) {
-    const Exchange* e = &cp->exchange;
+    const Exchange* e = cp->state;
     const int64_t width = kv_width(&cp->shape);
     copy_kv_out(cp, cp->gathered.kv + e->own_row * width, layer->qkv);
 
@@ -235,7 +283,8 @@ static Transfer fetch_kv(ContextParallel* cp, const CpLayer* layer) {
 
 // If nothing was fetched, the second block has one key that no query sees: the first of our own.
 static const floatX* fetched_kv(const ContextParallel* cp) {
-    return cp->gathered.kv + cp->exchange.fetched_row * kv_width(&cp->shape);
+    const Exchange* e = cp->state;
+    return cp->gathered.kv + e->fetched_row * kv_width(&cp->shape);
 }
 
 static void balanced_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
@@ -248,7 +297,7 @@ static void balanced_forward(ContextParallel* cp, floatX* out, const CpLayer* la
 // Returns the dKV of the fetched keys to the owners that are `steps` ranks to the left. Each owner
 // adds what it receives in the order of its routes, which is the same on every run.
 static void return_dkv(ContextParallel* cp, float* received, Range steps) {
-    const Exchange* e = &cp->exchange;
+    const Exchange* e = cp->state;
     const int ranks = cp->ring->size;
     const int64_t width = kv_width(&cp->shape);
     Message messages[e->route_count + 1];
@@ -256,13 +305,20 @@ static void return_dkv(ContextParallel* cp, float* received, Range steps) {
     int count = 0;
     for (const Route* r = e->routes; r < e->routes + e->route_count; r++) {
         const bool is_mine = r->row >= e->own_row;
-        const int step = ((is_mine ? 1 : -1) * (r->peer - cp->ring->rank) + ranks) % ranks;
+        const int owner = is_mine ? cp->ring->rank : r->peer;
+        const int sender = is_mine ? r->peer : cp->ring->rank;
+        const int step = (sender - owner + ranks) % ranks;
         if (step >= steps.first && step < steps.first + steps.count) {
-            float* dkv = is_mine ? received : cp->gathered.dkv + (r->row - e->fetched_row) * width;
-            received += is_mine ? r->count * width : 0;
+            const int64_t bytes = r->count * width * (int64_t)sizeof(float);
+            if (is_mine) {
+                messages[count] = (Message){r->peer, false, received, bytes};
+                received += r->count * width;
+            } else {
+                float* dkv = cp->gathered.dkv + (r->row - e->fetched_row) * width;
+                messages[count] = (Message){r->peer, true, dkv, bytes};
+            }
             routes[count] = *r;
-            messages[count++] =
-                (Message){r->peer, !is_mine, dkv, r->count * width * (int64_t)sizeof(float)};
+            count++;
         }
     }
     comm_wait(comm_exchange(cp->ring, "return dKV", messages, count));
@@ -276,8 +332,9 @@ static void return_dkv(ContextParallel* cp, float* received, Range steps) {
 
 static void balanced_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
                               const float* delta, const CpLayer* layer) {
+    const Exchange* e = cp->state;
     const int64_t width = kv_width(&cp->shape);
-    float* own_dkv = cp->gathered.dkv + cp->exchange.own_row * width;
+    float* own_dkv = cp->gathered.dkv + e->own_row * width;
 
     const Transfer transfer = fetch_kv(cp, layer);
     block_backward(cp, dqkv, own_dkv, dout, delta, layer, NULL, 0);
@@ -293,5 +350,15 @@ static void balanced_backward(ContextParallel* cp, floatX* dqkv, const floatX* d
     copy_dkv_in(cp, dqkv, own_dkv);
 }
 
-const CpScheme balanced_attention = {balanced_allocate, balanced_load_batch, balanced_forward,
-                                     balanced_backward};
+const CpScheme balanced_attention = {
+    .name = "balanced",
+    .layouts = OWN_LAYOUT,
+    .uses = USE_ALL_TO_ALL,
+    .allocate = balanced_allocate,
+    .load_batch = balanced_load_batch,
+    .forward = balanced_forward,
+    .backward = balanced_backward,
+    .bytes_sent = every_ranks_block_bytes,
+    .count_work = balanced_count_work,
+    .free_state = balanced_free_state,
+};

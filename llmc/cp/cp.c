@@ -21,11 +21,12 @@ void cp_allocate(ContextParallel* cp, Arenas* memory) {
 void cp_free(ContextParallel* cp) {
     free(cp->layout.table);
     free(cp->blocks);
-    free(cp->exchange.tokens);
-    free(cp->exchange.routes);
+    if (cp->state) {
+        cp->scheme->free_state(cp->state);
+    }
     cp->layout.table = NULL;
     cp->blocks = NULL;
-    cp->exchange = (Exchange){0};
+    cp->state = NULL;
 }
 
 void cp_allocate_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
@@ -67,6 +68,11 @@ Tokens load_every_ranks_block(ContextParallel* cp, Mask mask) {
     return mine;
 }
 
+int64_t every_ranks_block_bytes(const ContextParallel* cp, Passes passes) {
+    const int64_t element_bytes = kv_element_bytes(passes) + dkv_element_bytes(passes);
+    return (cp->ring->size - 1) * cp->kv_count * element_bytes;
+}
+
 int64_t cp_load_batch(ContextParallel* cp, Mask mask) {
     cp->blocks = HOST_RESIZE(cp->blocks, KeyBlock, cp->block_count);
     const Tokens tokens = cp->scheme->load_batch(cp, mask);
@@ -85,7 +91,7 @@ void cp_count_work(CpWork* work, const ContextParallel* cp, const Group* dp) {
     double* row = slowest + (int64_t)dp->rank * waits;
     for (int step = 0; step < cp->block_count; step++) {
         const double tiles = (double)(cp->blocks[step].ranges.tiles * cp->shape.heads);
-        row[step % waits] += tiles;
+        row[cp->scheme->in_lockstep ? step : 0] += tiles;
         work->computed += tiles;
     }
     job_max_each(slowest, dp->size * waits);
@@ -163,5 +169,11 @@ static void local_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout
     block_backward(cp, dqkv, cp->dkv, dout, delta, layer, NULL, 0);
 }
 
-const CpScheme local_attention = {local_allocate, load_every_ranks_block, local_forward,
-                                  local_backward};
+const CpScheme local_attention = {
+    .name = "local",
+    .allocate = local_allocate,
+    .load_batch = load_every_ranks_block,
+    .forward = local_forward,
+    .backward = local_backward,
+    .bytes_sent = every_ranks_block_bytes,
+};

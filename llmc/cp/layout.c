@@ -13,7 +13,9 @@
 #include "llmc/cp.h"
 
 Layout layout_make(LayoutKind kind, int ranks, int shards, int64_t sequences, int64_t length) {
-    kind = ranks == 1 ? LAYOUT_CONTIGUOUS : kind;
+    if (ranks == 1) {
+        kind = LAYOUT_CONTIGUOUS;
+    }
     const int64_t chunks = kind == LAYOUT_ZIGZAG ? 2 * ranks : ranks;
     const int64_t padded_length = round_up(length, chunks * shards);
     return (Layout){kind, ranks, sequences, padded_length, sequences * padded_length / ranks};
@@ -29,7 +31,10 @@ static int64_t position_of(const Layout* layout, int rank, int64_t i, int64_t sh
     }
     // Zigzag cuts the sequence into 2 x ranks chunks. Rank r has chunk r from either end.
     const int64_t chunk = share / 2;
-    return i < chunk ? rank * chunk + i : layout->length - (rank + 1) * chunk + (i - chunk);
+    if (i < chunk) {
+        return rank * chunk + i;
+    }
+    return layout->length - (rank + 1) * chunk + (i - chunk);
 }
 
 void layout_assign_tokens(Layout* layout) {
@@ -39,8 +44,8 @@ void layout_assign_tokens(Layout* layout) {
     for (int rank = 0; rank < layout->ranks; rank++) {
         for (int64_t sequence = 0; sequence < layout->sequences; sequence++) {
             for (int64_t i = 0; i < share; i++) {
-                *next++ =
-                    (int32_t)(sequence * layout->length + position_of(layout, rank, i, share));
+                const int64_t position = position_of(layout, rank, i, share);
+                *next++ = (int32_t)(sequence * layout->length + position);
             }
         }
     }
@@ -81,11 +86,15 @@ void mask_key_ranges(int32_t* first, int32_t* end, Mask mask, Tokens queries, To
 // A tile of queries visits all keys from its first query's `first` to its last query's `end`.
 int64_t mask_count_tiles(Mask mask, Tokens queries, Tokens keys) {
     int64_t tiles = 0;
-    for (int64_t i = 0, first = 0, end = 0; i < queries.count; i += TILE) {
+    int64_t first = 0;
+    int64_t end = 0;
+    for (int64_t i = 0; i < queries.count; i += TILE) {
         const int64_t last_query = queries.list[min64(i + TILE, queries.count) - 1];
         first = count_below(keys, mask_earliest_key(mask, queries.list[i]), first, TILE);
         end = count_below(keys, last_query + 1, end, TILE);
-        tiles += first < end ? ceil_div(end, TILE) - first / TILE : 0;
+        if (first < end) {
+            tiles += ceil_div(end, TILE) - first / TILE;
+        }
     }
     return tiles;
 }

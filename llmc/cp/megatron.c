@@ -55,5 +55,16 @@ static void megatron_backward(ContextParallel* cp, floatX* dqkv, const floatX* d
     copy_dkv_in(cp, dqkv, dkv + offset(cp, 0));
 }
 
-const CpScheme megatron_attention = {megatron_allocate, load_every_ranks_block, megatron_forward,
-                                     megatron_backward};
+extern const CpScheme ring_attention;
+
+const CpScheme megatron_attention = {
+    .name = "megatron",
+    .layouts = ZIGZAG_LAYOUT,
+    .uses = USE_COLLECTIVES,
+    .allocate = megatron_allocate,
+    .load_batch = load_every_ranks_block,
+    .forward = megatron_forward,
+    .backward = megatron_backward,
+    .bytes_sent = every_ranks_block_bytes,
+    .p2p_form = &ring_attention,
+};

@@ -80,11 +80,14 @@ static void ring_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
     copy_dkv_in(cp, dqkv, cp->dkv);
 }
 
-const CpScheme ring_attention = {ring_allocate, load_every_ranks_block, ring_forward, ring_backward,
-                                 .in_lockstep = true};
-
-// For every other rank: its KV in both passes, and its dKV. megatron.c sends the same amount.
-int64_t ring_bytes_sent(const ContextParallel* cp, Passes passes) {
-    const int64_t element_bytes = kv_element_bytes(passes) + dkv_element_bytes(passes);
-    return (cp->ring->size - 1) * cp->kv_count * element_bytes;
-}
+const CpScheme ring_attention = {
+    .name = "ring",
+    .layouts = ANY_LAYOUT,
+    .uses = USE_SHIFT,
+    .in_lockstep = true,
+    .allocate = ring_allocate,
+    .load_batch = load_every_ranks_block,
+    .forward = ring_forward,
+    .backward = ring_backward,
+    .bytes_sent = every_ranks_block_bytes,
+};

@@ -102,9 +102,11 @@ static void scatter(ContextParallel* cp, void* out, Rows x, Kind kind) {
     for (int rank = 0; rank < ranks; rank++) {
         const Columns columns = columns_of(cp, kind, rank);
         chunk.pitch = columns.width;
-        for (int64_t i = 0, at = 0; at < columns.width; at += columns.ranges[i++].count) {
+        int64_t at = 0;  // in a row of the chunk
+        for (int i = 0; at < columns.width; i++) {
             const Range range = columns.ranges[i];
             copy_rows(rows_at(chunk, 0, at), rows_at(x, 0, range.first), n, range.count);
+            at += range.count;
         }
         chunk = rows_at(chunk, n, 0);
     }
@@ -126,7 +128,8 @@ static void gather(ContextParallel* cp, Rows out, float* dkv, const floatX* x, K
     for (int rank = 0; rank < ranks; rank++) {
         const Columns columns = columns_of(cp, kind, rank);
         chunk.pitch = columns.width;
-        for (int64_t i = 0, at = 0; at < columns.width; at += columns.ranges[i++].count) {
+        int64_t at = 0;  // in a row of the chunk
+        for (int i = 0; at < columns.width; i++) {
             const Range range = columns.ranges[i];
             if (dkv && i > 0) {
                 float* sum = dkv + (range.first - q_width(&cp->projected));
@@ -135,6 +138,7 @@ static void gather(ContextParallel* cp, Rows out, float* dkv, const floatX* x, K
             } else {
                 copy_rows(rows_at(out, 0, range.first), rows_at(chunk, 0, at), n, range.count);
             }
+            at += range.count;
         }
         chunk = rows_at(chunk, n, 0);
     }
@@ -188,3 +192,6 @@ int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatter
     }
     return cp->projected.queries * token_bytes;
 }
+
+// Ulysses is an axis of the mesh, and runs around any scheme. This row gives it all the ranks.
+const CpScheme ulysses_attention = {.name = "ulysses", .layouts = NO_RING};

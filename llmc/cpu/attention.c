@@ -130,7 +130,10 @@ static void pack_queries(QueryTile* tile, const floatX* qkv, const Task* task, i
 static Visible visible_keys(const QueryTile* tile, int64_t key, int keys) {
     int begin = (int)clamp64(tile->first[0] - key, 0, keys);
     int end = (int)clamp64(tile->end[QUERIES - 1] - key, 0, keys);
-    return begin < end ? (Visible){begin & ~1, (end + 1) & ~1} : (Visible){0, 0};
+    if (begin >= end) {
+        return (Visible){0, 0};
+    }
+    return (Visible){begin / 2 * 2, (int)round_up(end, 2)};
 }
 
 // The rows of one head are far apart, so the hardware prefetcher misses them. Each tile of queries
@@ -249,7 +252,8 @@ static void write_output(floatX* out, float* partial_out, float* lse, const Forw
     lse[row] = max + logf(total);
 
     const int hs = task->shape->head_size;
-    for (int64_t d = 0, at = row * hs; d < hs; d++, at++) {
+    for (int64_t d = 0; d < hs; d++) {
+        const int64_t at = row * hs + d;
         const float old = task->block->is_first ? 0 : old_scale * partial_out[at];
         const float value = old + scale * tile->out_t[d * QUERIES + i];
         if (task->block->is_last) {
@@ -281,7 +285,7 @@ static void forward_task(floatX* out, float* partial_out, float* lse, const floa
 
     for (int64_t key = task->key_begin; key < task->key_end; key += KEYS) {
         int keys = (int)min64(KEYS, task->key_end - key);
-        int padded = (keys + 1) & ~1;
+        int padded = (int)round_up(keys, 2);
         const floatX* kv = block->kv + key * block->pitch;
         pack_col_pairs(w->k, hs / PER_WORD, kv + k_column(task), block->pitch, keys, padded, hs);
         pack_row_pairs(w->v, hs, kv + v_column(task), block->pitch, 1, keys, padded, hs);
@@ -410,7 +414,7 @@ static void backward_task(const BackwardArgs* args, const Task* task) {
 
     for (int64_t key = task->key_begin; key < task->key_end; key += KEYS) {
         int keys = (int)min64(KEYS, task->key_end - key);
-        int padded = (keys + 1) & ~1;
+        int padded = (int)round_up(keys, 2);
         const floatX* k = kv + key * kv_stride + k_column(task);
         const floatX* v = kv + key * kv_stride + v_column(task);
         pack_col_pairs(w->k, hs / PER_WORD, k, kv_stride, keys, padded, hs);

@@ -148,29 +148,15 @@ void residual_norm_backward(floatX* dsum, float* dgain, float* dbias, const floa
 // ---------------------------------------------------------------------------------------------
 // RoPE and the activations
 
-// This runs for every micro-batch. Unlike calls to sin and cos, the inner loop is vectorized.
 void rope_angles(float* angles, const int32_t* positions, const double* frequencies, double scale,
                  int64_t n, int head_size) {
-    // 2 pi = high + low. `high` has only 24 bits, so its product with a number of turns is exact.
-    const double high = (float)(2 * M_PI);
-    const double low = -1.748455600074497e-7;
     const int half = head_size / 2;
 #pragma omp parallel for
     for (int64_t t = 0; t < n; t++) {
-#pragma omp simd
         for (int i = 0; i < half; i++) {
             const double angle = positions[t] * frequencies[i];
-            const double turns = rint(angle * (0.5 / M_PI));
-            const double x = angle - turns * high - turns * low;  // in [-pi, pi]
-            double cosine = 1;
-            double sine = 1;
-#pragma GCC unroll 13
-            for (int k = 26; k > 0; k -= 2) {  // the Taylor series, by Horner's rule
-                cosine = 1 - cosine * (x * x) * (1.0 / (k * (k - 1)));
-                sine = 1 - sine * (x * x) * (1.0 / (k * (k + 1)));
-            }
-            angles[t * head_size + i] = (float)(scale * cosine);
-            angles[t * head_size + half + i] = (float)(scale * x * sine);
+            angles[t * head_size + i] = (float)(scale * cos(angle));
+            angles[t * head_size + half + i] = (float)(scale * sin(angle));
         }
     }
 }
@@ -260,7 +246,7 @@ INLINE vec load_logits(const floatX* row, int64_t at, int64_t count) {
     return x;
 }
 
-static float log_sum_exp(const floatX* row, int64_t count) {
+static float max_logit(const floatX* row, int64_t count) {
     vec lane_max = splat(-INFINITY);
     for (int64_t j = 0; j < count; j += LANES) {
         lane_max = vec_max(lane_max, load_logits(row, j, count));
@@ -269,6 +255,10 @@ static float log_sum_exp(const floatX* row, int64_t count) {
     for (int lane = 0; lane < LANES; lane++) {
         max = fmaxf(max, lane_max[lane]);
     }
+    return max;
+}
+
+static float log_sum_exp(const floatX* row, int64_t count, float max) {
     double total = 0;
     for (int64_t block = 0; block < count; block += SUM_BLOCK * LANES) {
         vec sum = splat(0);
@@ -282,60 +272,65 @@ static float log_sum_exp(const floatX* row, int64_t count) {
     return (float)(max + log(total));
 }
 
-void logit_stats(float* stats, const floatX* logits, const int32_t* targets, Range owned, int64_t n,
-                 int64_t width) {
+static bool is_first_max(const floatX* row, int64_t id, float max) {
+    if (x_to_float(row[id]) != max) {
+        return false;
+    }
+    int64_t first = 0;
+    while (x_to_float(row[first]) != max) {
+        first++;
+    }
+    return first == id;
+}
+
+void logit_stats(LogitStats* stats, const floatX* logits, const int32_t* targets, Range owned,
+                 int64_t n, int64_t width) {
 #pragma omp parallel for
     for (int64_t i = 0; i < n; i++) {
         const floatX* row = logits + i * width;
-        int64_t target = targets[i] - owned.first;
-        stats[2 * i] = log_sum_exp(row, owned.count);
-        stats[2 * i + 1] = target >= 0 && target < owned.count ? x_to_float(row[target]) : 0;
+        const float max = max_logit(row, owned.count);
+        stats[i] = (LogitStats){log_sum_exp(row, owned.count, max), max};
+        const int64_t target = targets[i] - owned.first;
+        if (target >= 0 && target < owned.count) {
+            stats[i].target_logit = x_to_float(row[target]);
+            stats[i].target_is_max = is_first_max(row, target, max) ? 1 : 0;
+        }
     }
 }
 
-// Combines the shards' statistics of token i into its log-sum-exp, and returns its loss.
-static float token_loss(float* lse, const float* stats, int shards, int64_t i, int64_t n) {
-    float max = -INFINITY;
+// Combines the shards' statistics of token i into those of the whole vocabulary.
+static LogitStats combine_shards(const LogitStats* stats, int shards, int64_t i, int64_t n) {
+    LogitStats all = {.max = -INFINITY};
+    float max_lse = -INFINITY;
     for (int shard = 0; shard < shards; shard++) {
-        max = fmaxf(max, stats[2 * (shard * n + i)]);
+        const LogitStats s = stats[shard * n + i];
+        max_lse = fmaxf(max_lse, s.lse);
+        all.target_logit += s.target_logit;
+        if (s.max > all.max) {
+            all.max = s.max;
+            all.target_is_max = s.target_is_max;
+        }
     }
     float sum = 0;
-    float target_logit = 0;
     for (int shard = 0; shard < shards; shard++) {
-        sum += expf(stats[2 * (shard * n + i)] - max);
-        target_logit += stats[2 * (shard * n + i) + 1];
+        sum += expf(stats[shard * n + i].lse - max_lse);
     }
-    *lse = max + logf(sum);
-    return *lse - target_logit;
+    all.lse = max_lse + logf(sum);
+    return all;
 }
 
-void cross_entropy_forward(float* losses, const float* stats, int shards, const int32_t* targets,
-                           int64_t n) {
+void cross_entropy_forward(float* losses, float* correct, const LogitStats* stats, int shards,
+                           const int32_t* targets, int64_t n) {
     for (int64_t i = 0; i < n; i++) {
-        float lse;
-        losses[i] = targets[i] < 0 ? 0 : token_loss(&lse, stats, shards, i, n);
+        const LogitStats s = combine_shards(stats, shards, i, n);
+        losses[i] = targets[i] < 0 ? 0 : s.lse - s.target_logit;
+        correct[i] = s.target_is_max;
     }
 }
 
-void count_likelier(float* counts, const floatX* logits, const float* stats, int shards,
-                    const int32_t* targets, Range owned, int64_t n, int64_t width) {
-#pragma omp parallel for
-    for (int64_t i = 0; i < n; i++) {
-        float target_logit = 0;
-        for (int shard = 0; shard < shards; shard++) {
-            target_logit += stats[2 * (shard * n + i) + 1];
-        }
-        int count = 0;
-        for (int64_t j = 0; j < owned.count; j++) {
-            const float x = x_to_float(logits[i * width + j]);
-            count += owned.first + j < targets[i] ? !(x < target_logit) : !(x <= target_logit);
-        }
-        counts[i] = (float)count;
-    }
-}
-
-void cross_entropy_backward(floatX* logits, const float* stats, int shards, const int32_t* targets,
-                            Range owned, float scale, int64_t n, int64_t width) {
+void cross_entropy_backward(floatX* logits, const LogitStats* stats, int shards,
+                            const int32_t* targets, Range owned, float scale, int64_t n,
+                            int64_t width) {
 #pragma omp parallel for
     for (int64_t i = 0; i < n; i++) {
         floatX* row = logits + i * width;
@@ -343,15 +338,15 @@ void cross_entropy_backward(floatX* logits, const float* stats, int shards, cons
             memset(row, 0, width * sizeof(floatX));
             continue;
         }
-        float lse;
-        const float loss = token_loss(&lse, stats, shards, i, n);
+        const LogitStats s = combine_shards(stats, shards, i, n);
         for (int64_t j = 0; j < width; j += LANES) {
-            vec p = vec_exp2((load_logits(row, j, owned.count) - lse) * LOG2E);
+            vec p = vec_exp2((load_logits(row, j, owned.count) - s.lse) * LOG2E);
             store_x(row + j, width - j, p * scale);
         }
         int64_t target = targets[i] - owned.first;
         if (target >= 0 && target < owned.count) {
-            row[target] = float_to_x(expm1f(-loss) * scale);  // p - 1, without cancellation
+            // This is p - 1, without cancellation.
+            row[target] = float_to_x(expm1f(s.target_logit - s.lse) * scale);
         }
     }
 }

@@ -75,7 +75,8 @@ static bool is_slower_than_ours(void) {
 #ifdef __x86_64__
     const dnnl_cpu_isa_t isa = dnnl_get_effective_cpu_isa();
     const bool emulates = isa == dnnl_cpu_isa_avx512_core || isa == dnnl_cpu_isa_avx512_core_vnni;
-    return (emulates || (isa == dnnl_cpu_isa_avx512_core_bf16 && PER_WORD == 2)) && X_IS_BF16;
+    const bool lacks_amx = isa == dnnl_cpu_isa_avx512_core_bf16 && PER_WORD == 2;
+    return X_IS_BF16 && (emulates || lacks_amx);
 #else
     return false;
 #endif
@@ -188,7 +189,7 @@ static void gemm_tile(const Gemm* g, void* c, const floatX* a, const floatX* b, 
     GemmWorkspace* w = thread_workspace(workspace);
     int rows = (int)min64(height, g->rows - row);
     int cols = (int)min64(NC, g->cols - col);
-    int even_rows = (rows + 1) & ~1;
+    int even_rows = (int)round_up(rows, 2);
     for (int64_t k = 0; k < g->depth; k += KC) {
         int depth = (int)min64(KC, g->depth - k);
         int words = (int)ceil_div(depth, PER_WORD);
@@ -262,12 +263,9 @@ static void gemm(Gemm g, void* c, const floatX* a, const floatX* b, const floatX
     }
 }
 
-void matmul_forward(floatX* out, floatX* gelu_out, const floatX* x, const floatX* weight,
-                    const floatX* bias, int64_t n, int64_t rows, int64_t cols) {
+void matmul_forward(floatX* out, const floatX* x, const floatX* weight, const floatX* bias,
+                    int64_t n, int64_t rows, int64_t cols) {
     gemm((Gemm){n, rows, cols, .b_transposed = true}, out, x, weight, bias);
-    if (gelu_out) {
-        gelu_forward(gelu_out, out, n * rows);
-    }
 }
 
 // dbias += the sum of each column. A thread sums one panel of columns over all tokens.
@@ -288,13 +286,9 @@ static void bias_backward(float* dbias, const floatX* dout, int64_t n, int64_t w
 }
 
 void matmul_backward(floatX* dx, float* dweight, float* dbias, const floatX* dout, const floatX* x,
-                     const floatX* gelu_in, const floatX* weight, int64_t n, int64_t rows,
-                     int64_t cols) {
+                     const floatX* weight, int64_t n, int64_t rows, int64_t cols) {
     enum { TOKEN_BLOCK = 16 * SUM_BLOCK };  // dweight sums over tokens, so it is added up in blocks
     gemm((Gemm){n, cols, rows}, dx, dout, weight, NULL);
-    if (gelu_in) {
-        gelu_backward(dx, gelu_in, n * cols);
-    }
     for (int64_t at = 0; at < n; at += TOKEN_BLOCK) {
         int64_t tokens = min64(TOKEN_BLOCK, n - at);
         Gemm block = {rows, cols, tokens, .a_transposed = true, .add = true};

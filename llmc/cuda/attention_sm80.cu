@@ -6,7 +6,7 @@
 //
 // The kernels use nearly all 255 registers of a thread, so a small edit can cause spills.
 // `make test-gpusim ONLY=tuning` checks for them.
-#include "cuda.cuh"
+#include "attention.cuh"
 
 constexpr float LOG2E = (float)M_LOG2E;
 

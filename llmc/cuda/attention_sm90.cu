@@ -11,7 +11,7 @@
 // takes the next tile of work from a global counter while the consumers finish the last one.
 #include <cudaTypedefs.h>
 
-#include "cuda.cuh"
+#include "attention.cuh"
 
 constexpr int KEYS = 128;    // in a tile
 constexpr int WG_ROWS = 64;  // of a matmul, for each consumer warpgroup

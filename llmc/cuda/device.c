@@ -72,7 +72,8 @@ static void remove_events(EventQueue* queue, int64_t id) {
 int64_t event_queue_record(EventQueue* queue, cudaStream_t stream, double work) {
     const QueuedEvent newest = {record_event(stream, cudaEventDisableTiming), work};
     pthread_mutex_lock(&queue_lock);
-    const int64_t i = queue->recorded++ - queue->base;
+    const int64_t i = queue->recorded - queue->base;
+    queue->recorded++;
     queue->events = HOST_RESIZE(queue->events, QueuedEvent, round_up(i + 1, 256));
     queue->events[i] = newest;
     const int64_t finished = queue->finished;
@@ -254,7 +255,9 @@ static int count_ranks_on_this_gpu(void) {
     job_all_gather(uuids, sizeof(cudaUUID_t));
     int ranks = 1;
     for (int rank = 0; rank < job.size; rank++) {
-        ranks += rank != job.rank && memcmp(&uuids[rank], &uuids[job.rank], sizeof *uuids) == 0;
+        if (rank != job.rank && memcmp(&uuids[rank], &uuids[job.rank], sizeof *uuids) == 0) {
+            ranks++;
+        }
     }
     free(uuids);
     return ranks;

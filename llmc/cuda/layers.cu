@@ -437,95 +437,80 @@ DEVICE Pack load_logits(const floatX* row, int at, int count) {
 }
 
 // Online softmax needs only one pass: each thread rescales its sum when its maximum rises.
-__global__ void logit_stats_kernel(float* stats, const floatX* logits, const int32_t* targets,
+__global__ void logit_stats_kernel(LogitStats* stats, const floatX* logits, const int32_t* targets,
                                    Range owned, int64_t width) {
     const int64_t token = blockIdx.x;
     const floatX* row = logits + token * width;
+    const int64_t local_target = targets[token] - owned.first;
+    const bool owns_target = local_target >= 0 && local_target < owned.count;
+    const int target = owns_target ? (int)local_target : 0;
+    const float target_logit = owns_target ? to_float(row[target]) : 0;
+
     float max = -INFINITY;
     float sum = 0;
+    bool has_earlier_tie = false;  // a lower id has the target's logit
     for (int at = (int)threadIdx.x * PACK; at < owned.count; at += (int)blockDim.x * PACK) {
         const Pack x = load_logits(row, at, (int)owned.count);
         float new_max = max;
         UNROLLED for (int i = 0; i < PACK; i++) {
             new_max = fmaxf(new_max, x[i]);
+            has_earlier_tie |= at + i < target && x[i] == target_logit;
         }
         sum = sum * expf(max - new_max) + sum_of(each([&](int i) { return expf(x[i] - new_max); }));
         max = new_max;
     }
     const float row_max = block_reduce(max, -INFINITY, [](float x) { return warp_max(x); });
     const float row_sum = block_sum(sum * expf(max - finite_or_zero(row_max)));
+    const bool row_has_earlier_tie = __syncthreads_or(has_earlier_tie);
     if (threadIdx.x == 0) {
-        const int64_t target = targets[token] - owned.first;
-        stats[2 * token] = row_max + logf(row_sum);
-        stats[2 * token + 1] = target >= 0 && target < owned.count ? to_float(row[target]) : 0;
+        const bool is_max = owns_target && target_logit == row_max && !row_has_earlier_tie;
+        stats[token] = {row_max + logf(row_sum), row_max, target_logit, is_max ? 1.0F : 0.0F};
     }
 }
 
-void logit_stats(float* stats, const floatX* logits, const int32_t* targets, Range owned, int64_t n,
-                 int64_t width) {
+void logit_stats(LogitStats* stats, const floatX* logits, const int32_t* targets, Range owned,
+                 int64_t n, int64_t width) {
     LAUNCH_WITH(logit_stats_kernel, n, threads_per_row(width), 0, stats, logits, targets, owned,
                 width);
 }
 
-struct LogitStats {
-    float lse, target_logit;
-};
-
 // Combines one token's stats from all shards into those of the whole vocabulary.
-DEVICE LogitStats combine_shards(const float* stats, int shards, int64_t n, int64_t token) {
-    float max = -INFINITY;
+DEVICE LogitStats combine_shards(const LogitStats* stats, int shards, int64_t n, int64_t token) {
+    LogitStats all = {0, -INFINITY, 0, 0};
+    float max_lse = -INFINITY;
     for (int shard = 0; shard < shards; shard++) {
-        max = fmaxf(max, stats[2 * (shard * n + token)]);
+        const LogitStats s = stats[shard * n + token];
+        max_lse = fmaxf(max_lse, s.lse);
+        all.target_logit += s.target_logit;
+        if (s.max > all.max) {
+            all.max = s.max;
+            all.target_is_max = s.target_is_max;
+        }
     }
     float sum = 0;
-    float target_logit = 0;
     for (int shard = 0; shard < shards; shard++) {
-        sum += expf(stats[2 * (shard * n + token)] - max);
-        target_logit += stats[2 * (shard * n + token) + 1];
+        sum += expf(stats[shard * n + token].lse - max_lse);
     }
-    return {max + logf(sum), target_logit};
+    all.lse = max_lse + logf(sum);
+    return all;
 }
 
-__global__ void cross_entropy_forward_kernel(float* losses, const float* stats, int shards,
-                                             const int32_t* targets, int64_t n) {
+__global__ void cross_entropy_forward_kernel(float* losses, float* correct, const LogitStats* stats,
+                                             int shards, const int32_t* targets, int64_t n) {
     const int64_t token = global_thread_id();
     if (token < n) {
         const LogitStats s = combine_shards(stats, shards, n, token);
         losses[token] = targets[token] >= 0 ? s.lse - s.target_logit : 0;
+        correct[token] = s.target_is_max;
     }
 }
 
-void cross_entropy_forward(float* losses, const float* stats, int shards, const int32_t* targets,
-                           int64_t n) {
-    LAUNCH(cross_entropy_forward_kernel, blocks_for(n), losses, stats, shards, targets, n);
+void cross_entropy_forward(float* losses, float* correct, const LogitStats* stats, int shards,
+                           const int32_t* targets, int64_t n) {
+    LAUNCH(cross_entropy_forward_kernel, blocks_for(n), losses, correct, stats, shards, targets, n);
 }
 
-__global__ void count_likelier_kernel(float* counts, const floatX* logits, const float* stats,
-                                      int shards, const int32_t* targets, Range owned,
-                                      int64_t width) {
-    const int64_t token = blockIdx.x;
-    const float target_logit = combine_shards(stats, shards, gridDim.x, token).target_logit;
-    const int64_t target = targets[token] - owned.first;
-    float count = 0;
-    for (int at = (int)threadIdx.x * PACK; at < owned.count; at += (int)blockDim.x * PACK) {
-        const Pack x = load_logits(logits + token * width, at, (int)owned.count);
-        count += sum_of(each([&](int i) {
-            return (float)(at + i < target ? !(x[i] < target_logit) : !(x[i] <= target_logit));
-        }));
-    }
-    count = block_sum(count);
-    if (threadIdx.x == 0) {
-        counts[token] = count;
-    }
-}
-
-void count_likelier(float* counts, const floatX* logits, const float* stats, int shards,
-                    const int32_t* targets, Range owned, int64_t n, int64_t width) {
-    LAUNCH_WITH(count_likelier_kernel, n, threads_per_row(width), 0, counts, logits, stats, shards,
-                targets, owned, width);
-}
-
-__global__ void cross_entropy_backward_kernel(floatX* logits, const float* stats, int shards,
+__global__ void cross_entropy_backward_kernel(floatX* logits, const LogitStats* stats, int shards,
                                               const int32_t* targets, Range owned, float scale,
                                               int64_t width) {
     const int64_t token = blockIdx.x;
@@ -543,8 +528,9 @@ __global__ void cross_entropy_backward_kernel(floatX* logits, const float* stats
     }
 }
 
-void cross_entropy_backward(floatX* logits, const float* stats, int shards, const int32_t* targets,
-                            Range owned, float scale, int64_t n, int64_t width) {
+void cross_entropy_backward(floatX* logits, const LogitStats* stats, int shards,
+                            const int32_t* targets, Range owned, float scale, int64_t n,
+                            int64_t width) {
     LAUNCH_WITH(cross_entropy_backward_kernel, n, threads_per_row(width), 0, logits, stats, shards,
                 targets, owned, scale, width);
 }

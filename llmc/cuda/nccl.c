@@ -50,7 +50,9 @@ static Transfer end_transfer(void) {
 // The compute stream waits for this transfer, but not for those that were started after it.
 static void nccl_wait(Transfer transfer) {
     event_queue_wait(&in_flight, gpu.compute, transfer.id);
-    gpu.transfer_in_flight &= transfer.id != in_flight.recorded;
+    if (transfer.id == in_flight.recorded) {  // it is the newest
+        gpu.transfer_in_flight = false;
+    }
 }
 
 // A send blocks its stream until the peer receives it. So all the calls form one NCCL group, which
@@ -60,8 +62,11 @@ static Transfer nccl_exchange(const Group* group, const Message* messages, int c
     begin_transfer();
     NCCL(ncclGroupStart());
     for (const Message* m = messages; m < messages + count; m++) {
-        NCCL(m->is_send ? ncclSend(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers)
-                        : ncclRecv(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+        if (m->is_send) {
+            NCCL(ncclSend(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+        } else {
+            NCCL(ncclRecv(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+        }
     }
     NCCL(ncclGroupEnd());
     return end_transfer();
@@ -171,7 +176,8 @@ static void* download(const void* src, int64_t bytes) {
 static Transfer staged_exchange(const Group* group, const Message* messages, int count) {
     Message* on_host = HOST_ALLOC(Message, count);
     for (int i = 0; i < count; i++) {
-        const Message m = on_host[i] = messages[i];
+        const Message m = messages[i];
+        on_host[i] = m;
         on_host[i].data = m.is_send ? download(m.data, m.bytes) : host_resize(NULL, m.bytes);
     }
     mpi_transport.wait(mpi_transport.exchange(group, on_host, count));

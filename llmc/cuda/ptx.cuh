@@ -123,7 +123,10 @@ DEVICE Floats<N> load(const T* address) {
     const auto words = *reinterpret_cast<const Words<N * sizeof(T) / 4>*>(address);
     return each<N>([&](int i) {
         const uint32_t word = words.x[i * sizeof(T) / 4];
-        return __uint_as_float(sizeof(T) == 4 ? word : i % 2 ? word & 0xffff0000 : word << 16);
+        if (sizeof(T) == 4) {
+            return __uint_as_float(word);
+        }
+        return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);  // one of two bf16
     });
 }
 

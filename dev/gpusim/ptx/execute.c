@@ -4,74 +4,11 @@
 // where their paths join. Lanes at an instruction that needs company stall until it arrives. Lanes
 // that go round a loop in which they polled something yield, to other lanes and then to other
 // warps.
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "printf.h"
 #include "running.h"
 
-const char* place_in_source(const Instruction* in) {
-    static char texts[2][512];
-    static int turn;
-    char* text = texts[turn ^= 1];
-    const int length = snprintf(text, 300, in->file ? "%s:%d" : "(no line: use nvcc -lineinfo)",
-                                in->file, in->line);
-    const int width = (int)strcspn(in->text, ";\n");
-    snprintf(text + MIN(length, 299), 200, " `%.*s%s`", MIN(width, 140), in->text,
-             width > 140 ? "..." : "");
-    for (char* tab; (tab = strchr(text, '\t'));) {
-        memmove(tab, tab + 1, strlen(tab));
-    }
-    return text;
-}
-
-void kernel_fault(const Warp* w, const Instruction* in, uint32_t lane, const char* format, ...) {
-    char message[2048];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(message, sizeof message, format, args);
-    va_end(args);
-    const uint32_t* block = state_of(w)->block->index;
-    fault("%s\n  in %s, at %s\n  by thread (%d, %d, %d) of block (%u, %u, %u)", message,
-          running.kernel->name, place_in_source(in), (int)w->registers[TID][lane],
-          (int)w->registers[TID + 1][lane], (int)w->registers[TID + 2][lane], block[0], block[1],
-          block[2]);
-}
-
 // ---------------------------------------------------------------------------------------------
 // Waiting
-
-static void park(WarpState* w, uint32_t mask, int pc) {
-    FOR_LANES(lane, mask) {
-        w->pcs[lane] = pc;
-    }
-    w->active &= ~mask;
-}
-
-void note_poll(WarpState* w, const Instruction* in, const char* waits_for) {
-    w->has_polled = true;
-    w->waits_at = in;
-    w->waits_for = waits_for;
-    w->awaited = NULL;
-}
-
-static void yield(WarpState* w) {
-    running.polls++;
-    w->has_polled = false;
-    w->yielded |= w->active;
-    if (w->active == w->live) {
-        w->paused = true;
-    } else {
-        park(w, w->active, w->pc);
-    }
-}
-
-void retry_later(WarpState* w, Instruction* in, const char* waits_for) {
-    note_poll(w, in, waits_for);
-    in->counts.executed--;
-    w->pc--;
-    yield(w);
-}
 
 static void sleep_briefly(Warp* w, Instruction* in, uint32_t mask) {
     running.cycles += lane_value(w, in, 0, __builtin_ctz(mask));
@@ -123,9 +60,6 @@ static void exit_lanes(Warp* warp, Instruction* in, uint32_t mask) {
     w->active &= ~mask;
     w->stalled = 0;  // they may have been waiting for these
     running.progress++;
-    if (!w->live) {
-        warp_exited(w);
-    }
 }
 
 static void trap(Warp* w, Instruction* in, uint32_t mask) {
@@ -149,10 +83,6 @@ static void elect(Warp* w, Instruction* in, uint32_t mask) {
         element(w, &in->operand[0], 0)[lane] = leader;
         element(w, &in->operand[0], 1)[lane] = lane == leader;
     }
-}
-
-void no_effect(Warp* w, Instruction* in, uint32_t mask) {
-    (void)w, (void)in, (void)mask;
 }
 
 const Opcode control_opcodes[] = {

@@ -144,7 +144,8 @@ struct Instruction {
 
 // decode.c. Returns NULL, or the part of the opcode that is not simulated.
 const char* decode(Instruction* in, char* opcode);
-const Type* type_named(const char* name);
+
+const Type* type_named(const char* name);  // types.c
 
 static inline int type_bytes(const Type* type) {
     return type->bits / 8 << type->packed;
@@ -238,7 +239,7 @@ static inline int64_t extend(uint64_t x, const Type* type) {
     return (int64_t)(((x & (2 * top - 1)) ^ sign) - sign);
 }
 
-// execute.c
+// running.c
 void kernel_fault(const Warp* w, const Instruction* in, uint32_t lane, const char* format, ...)
     PRINTF_LIKE(4) __attribute__((noreturn));
 const char* place_in_source(const Instruction* in);

@@ -6,6 +6,7 @@
 //   access.c    loads, stores and atomics                        copy.c      cp.async
 //   tensor.c    ldmatrix, stmatrix and mma                       bulk.c      bulk copies (TMA)
 //   wgmma.c     the warpgroup's matrix product                   clocks.c    vector clocks
+//   running.c   this state, and what all the others need of it
 #pragma once
 
 #include "clocks.h"
@@ -170,6 +171,17 @@ typedef struct {
 
 extern Running running;
 
+typedef struct {
+    uint32_t shape[3], grid[3];          // of a cluster in blocks, and of the grid in clusters
+    uint64_t clusters, chosen, started;  // --edges chooses some of them
+    int resident, limit;
+    uint64_t round, random;
+    bool preempted;  // a warp had more to do when its turn in this round ended
+    uint64_t grid_workspace;
+} Schedule;
+
+extern Schedule schedule;
+
 static inline WarpState* state_of(const Warp* w) {
     return (WarpState*)w;
 }
@@ -190,7 +202,7 @@ static inline uint32_t swizzled(uint32_t at, uint32_t span, uint32_t first_row) 
 }
 
 // ---------------------------------------------------------------------------------------------
-// schedule.c
+// running.c
 
 // Asynchronous work. The scheduler calls `complete` at a time that the seed chooses.
 typedef struct {
@@ -202,17 +214,26 @@ typedef struct {
     uint64_t round;
 } Deferred;
 
+extern Deferred* deferred;
+extern int deferred_count;
+
 void defer(Deferred work);
+void complete_one(int i);
 void complete_deferred(const WarpState* w, void (*complete)(void* data));  // all such, now
-void warp_exited(WarpState* w);
+
+bool is_crowded(void);
+void find_block(uint32_t index[3], uint64_t serial, uint32_t rank);
 uint32_t new_agents(Cluster* cluster, int count);
 const char* describe_agent(const WarpState* from, uint32_t agent, uint32_t lanes);
 uint64_t in_seeded_order(uint64_t i, uint64_t count);
 
-// execute.c
-void take_turn(WarpState* w, int instructions);
+void park(WarpState* w, uint32_t mask, int pc);
+void yield(WarpState* w);
 void note_poll(WarpState* w, const Instruction* in, const char* waits_for);  // the loop will yield
 void retry_later(WarpState* w, Instruction* in, const char* waits_for);
+
+// execute.c
+void take_turn(WarpState* w, int instructions);
 Handler read_clock;
 
 // barriers.c

@@ -21,110 +21,12 @@ enum {
     WGMMAS_PER_EDGE = 64,   // a persistent kernel has few blocks, so --edges limits these instead
 };
 
-Running running;
-
-static struct {
-    uint32_t shape[3], grid[3];          // of a cluster in blocks, and of the grid in clusters
-    uint64_t clusters, chosen, started;  // --edges chooses some of them
-    int resident, limit;
-    uint64_t round, random;
-    bool preempted;  // a warp had more to do when its turn in this round ended
-    uint64_t grid_workspace;
-} schedule;
-
 static Cluster** slots;
 static int slot_count;
-static Deferred* deferred;
-static int deferred_count;
 
 static uint64_t random_below(uint64_t count) {
     schedule.random = mix(schedule.random, sim.seed);
     return schedule.random % count;
-}
-
-// Under these seeds the GPU has room for very few blocks, as when other kernels fill it.
-static bool is_crowded(void) {
-    return sim.seed % 4 == 2;
-}
-
-// Seed 0 counts up and seed 1 down. The others also start somewhere in the middle.
-uint64_t in_seeded_order(uint64_t i, uint64_t count) {
-    const uint64_t start = sim.seed < 2 ? 0 : mix(sim.seed, count) % count;
-    return (start + (sim.seed % 2 ? count - 1 - i : i)) % count;
-}
-
-// ---------------------------------------------------------------------------------------------
-// Agents
-
-// NVIDIA's own kernels wait for blocks with lower numbers, so a crowded GPU starts those first.
-static void find_block(uint32_t index[3], uint64_t serial, uint32_t rank) {
-    const bool ascending = is_crowded() && running.kernel->can_signal;
-    uint64_t number = ascending ? serial : in_seeded_order(serial, schedule.chosen);
-    if (sim.dry) {  // a sample, spread evenly
-        number = (2 * number + 1) * schedule.clusters / (2 * schedule.chosen);
-    } else if (number >= schedule.chosen / 2) {
-        number += schedule.clusters - schedule.chosen;
-    }
-    for (int axis = 0; axis < 3; axis++) {
-        index[axis] =
-            number % schedule.grid[axis] * schedule.shape[axis] + rank % schedule.shape[axis];
-        number /= schedule.grid[axis];
-        rank /= schedule.shape[axis];
-    }
-}
-
-uint32_t new_agents(Cluster* cluster, int count) {
-    if (cluster->agents + count > CLUSTER_AGENTS) {
-        fault("%s has more mbarriers and threads with bulk stores than are simulated",
-              running.kernel->name);
-    }
-    cluster->agents += count;
-    return cluster->first_agent + cluster->agents - count;
-}
-
-const char* describe_agent(const WarpState* from, uint32_t agent, uint32_t lanes) {
-    static char text[96];
-    const uint32_t warp = agent % CLUSTER_AGENTS;
-    const bool is_warp = warp < (uint32_t)(running.warps * running.cluster_size);
-    const uint32_t rank = is_warp ? warp / running.warps : (uint32_t)from->block->rank;
-    int length = 0;
-    text[0] = 0;
-    if (is_warp) {
-        length = sprintf(text, " of thread %u", warp % running.warps * 32 + __builtin_ctz(lanes));
-    }
-    uint32_t index[3];
-    find_block(index, agent / CLUSTER_AGENTS, rank);
-    if (memcmp(index, from->block->index, sizeof index) != 0) {
-        sprintf(text + length, " of %sblock (%u, %u, %u)",
-                is_warp || running.cluster_size == 1 ? "" : "the cluster of ", index[0], index[1],
-                index[2]);
-    }
-    return text;
-}
-
-// ---------------------------------------------------------------------------------------------
-// Asynchronous work
-
-void defer(Deferred work) {
-    work.round = schedule.round;
-    *APPEND(deferred, deferred_count) = work;
-}
-
-static void complete_one(int i) {
-    const Deferred work = deferred[i];
-    memmove(&deferred[i], &deferred[i + 1], (--deferred_count - i) * sizeof(Deferred));
-    work.complete(work.data);
-    running.progress++;
-}
-
-void complete_deferred(const WarpState* w, void (*complete)(void* data)) {
-    for (int i = 0; i < deferred_count;) {
-        if (deferred[i].warp == w && deferred[i].complete == complete) {
-            complete_one(i);
-        } else {
-            i++;
-        }
-    }
 }
 
 // Seeds 0 and 1 leave it as late as they can.
@@ -305,7 +207,7 @@ static void end_block(WarpState* last) {
     }
 }
 
-void warp_exited(WarpState* w) {
+static void warp_exited(WarpState* w) {
     w->block->live_warps &= ~(1U << w->index);
     w->block->cluster->live_warps--;
     barriers_warp_exited(w);
@@ -403,6 +305,9 @@ static bool run_round(void) {
             if (w->live && !w->blocked) {
                 const bool preempt = sim.seed >= 2 && running.kernel->can_wait;
                 take_turn(w, preempt ? 4 << random_below(11) : TURN);
+                if (!w->live) {
+                    warp_exited(w);
+                }
                 ran = true;
                 schedule.preempted |= w->live && !w->paused;
             }

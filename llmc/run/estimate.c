@@ -8,10 +8,10 @@
 // Load balance, counted in the attention tiles of one head on one sequence.
 typedef struct {
     Layout layout;
-    bool balanced;    // for the balanced scheme, which also has the next
-    double sent;      // the most bytes that a rank sends, over what it would send in a ring
-    double busiest;   // the tiles of the busiest rank: what the all-gather scheme waits for
-    double lockstep;  // the slowest rank's tiles, summed over the steps: what a ring waits for
+    const CpScheme* chooser;  // the scheme that chooses the layout, or NULL if that is fixed
+    double sent;              // the share of the scheme's bytes_sent that the busiest rank sends
+    double busiest;           // the tiles of the busiest rank
+    double lockstep;          // the slowest rank's tiles in each step, summed over the steps
 } Balance;
 
 enum { MAX_EXAMPLES = 16 };
@@ -68,8 +68,10 @@ static AttentionSpeed attention_speed(const Config* c, const Machine* m) {
         return (AttentionSpeed){"hopper", 2 * padded / forward, 5 * padded / backward};
     }
     // FlashAttention-2. Its instructions cannot reach the peak of the GPUs after Ampere and Ada.
-    const double rate = m->gpu->major == 8 ? (wide ? 0.61 : 0.55) * m->flops
-                                           : (wide ? 0.33 : 0.29) * fmin(m->flops, 989e12);
+    double rate = (wide ? 0.61 : 0.55) * m->flops;
+    if (m->gpu->major != 8) {
+        rate = (wide ? 0.33 : 0.29) * fmin(m->flops, 989e12);
+    }
     const int backward_matmuls = c->device.atomic_dq ? 5 : 7;
     return (AttentionSpeed){"ampere", 2 * padded / rate, backward_matmuls * padded / rate};
 }
@@ -83,11 +85,14 @@ const char* estimated_kernels(const Config* config, const Machine* machine) {
 
 // The documents have from 1 to twice `mean` tokens. With 0, the sequence is one document.
 static void draw_documents(Batch* example, int64_t length, int64_t mean) {
-    enum { EOT = 1 };
-    for (int64_t i = 0; mean > 0 && i < length; i += 1 + (int64_t)(hash64(0, i) % (2 * mean))) {
-        example->inputs[i] = EOT;
+    uint32_t* marked = HOST_ALLOC(uint32_t, length + 1);
+    int64_t start = 0;
+    while (mean > 0 && start < length) {
+        marked[start] = STARTS_DOCUMENT;
+        start += 1 + (int64_t)(hash64(0, start) % (2 * mean));
     }
-    batch_end_sequence(example, 0, length, EOT);
+    batch_set_sequence(example, 0, marked, length);
+    free(marked);
 }
 
 static Mask mask_of(const Estimator* e, int64_t example) {
@@ -196,44 +201,32 @@ static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t 
     return document_start;
 }
 
-// The balanced scheme's layout depends on the whole micro-batch. Of a huge one, only the sequences
-// in the first 1M tokens are counted. The ranks have almost the same work, so of many only the
-// first and the last are.
-static Balance count_balanced(const Estimator* e, Layout layout, int64_t micro_batch) {
+// A scheme's own layout depends on the whole micro-batch. Of a huge one, only the sequences in the
+// first 1M tokens are counted.
+static Balance count_own_layout(const Estimator* e, const CpScheme* scheme, Layout layout,
+                                int64_t micro_batch) {
     layout.sequences = min64(e->config->data.batch, ceil_div(1 << 20, layout.length));
     layout.tokens *= layout.sequences;
     int32_t* document_start = join_examples(e, &layout, micro_batch);
     const Mask mask = {document_start, e->config->model.window};
-    const Shards shards = balanced_assign_tokens(&layout, mask);
     const Passes passes = {e->config->x_bytes, !e->config->eval};
-    Balance balance = {0};
-    Exchange x = {0};
-    const int stride = layout.ranks > MAX_SAMPLED ? layout.ranks - 1 : 1;
-    for (int rank = 0; rank < layout.ranks; rank += stride) {
-        balanced_find_keys(&x, &layout, shards, mask, rank);
-        const int64_t tiles =
-            mask_count_tiles(mask, x.own, x.own) + mask_count_tiles(mask, x.own, x.fetched);
-        balance.busiest = fmax(balance.busiest, (double)tiles / (double)layout.sequences);
-        balance.sent = fmax(balance.sent, balanced_share_sent(&x, layout.ranks, passes));
-    }
-    free(x.tokens);
-    free(x.routes);
-    free(shards.list);
+    const SchemeWork work = scheme->count_work(&layout, mask, passes);
     free(document_start);
-    return balance;
+    const double tiles = (double)work.tiles / (double)layout.sequences;
+    return (Balance){.sent = work.share_sent, .busiest = tiles, .lockstep = tiles};
 }
 
 // The mean over the examples' micro-batches.
-static Balance count_balance(Estimator* e, Layout layout, bool balanced) {
-    Balance mean = {layout, balanced};
-    if (!balanced) {
+static Balance count_balance(Estimator* e, Layout layout, const CpScheme* chooser) {
+    Balance mean = {layout, chooser};
+    if (!chooser) {
         layout.table = e->table;
         layout_assign_tokens(&layout);
         e->table = layout.table;
     }
     for (int64_t i = 0; i < e->micro_batches; i++) {
         const Balance one =
-            balanced ? count_balanced(e, layout, i) : count_fixed_layout(e, &layout, i);
+            chooser ? count_own_layout(e, chooser, layout, i) : count_fixed_layout(e, &layout, i);
         mean.sent += one.sent / (double)e->micro_batches;
         mean.busiest += one.busiest / (double)e->micro_batches;
         mean.lockstep += one.lockstep / (double)e->micro_batches;
@@ -241,17 +234,18 @@ static Balance count_balance(Estimator* e, Layout layout, bool balanced) {
     return mean;
 }
 
-static Balance balance_of(Estimator* e, Layout layout, bool balanced) {
+static Balance balance_of(Estimator* e, Layout layout, const CpScheme* scheme) {
+    const CpScheme* chooser = scheme->layouts == OWN_LAYOUT ? scheme : NULL;
     layout.tokens /= layout.sequences;
     layout.sequences = 1;
     for (int i = 0; i < e->balance_count; i++) {
         const Layout* other = &e->balances[i].layout;
         if (other->kind == layout.kind && other->ranks == layout.ranks &&
-            other->length == layout.length && e->balances[i].balanced == balanced) {
+            other->length == layout.length && e->balances[i].chooser == chooser) {
             return e->balances[i];
         }
     }
-    const Balance balance = count_balance(e, layout, balanced);
+    const Balance balance = count_balance(e, layout, chooser);
     e->balances = HOST_RESIZE(e->balances, Balance, e->balance_count + 1);
     e->balances[e->balance_count++] = balance;
     return balance;
@@ -265,10 +259,6 @@ static double transfer_seconds(const Machine* m, const Group* group, double byte
     return group->size > 1 ? bytes / rate + count * LATENCY : 0;
 }
 
-static bool has_ring_steps(const ParallelConfig* p) {
-    return !uses_all_gather(p) && !is_balanced(p);
-}
-
 // `tiles` is what the slowest rank computes for each head. Only the transfers of K and V overlap
 // the computation, and the ring's last transfer does not.
 static double micro_batch_seconds(const Estimator* e, const Config* c, const Mesh* mesh,
@@ -277,7 +267,8 @@ static double micro_batch_seconds(const Estimator* e, const Config* c, const Mes
     const ParallelConfig* p = &c->parallel;
     const double rate = EFFICIENCY * m->flops;
     const double tokens = (double)size->layout.tokens / mesh->ulysses.size;
-    const double share_of_flops = c->eval ? 1.0 / 3 : (double[]){1, 1.02, 1.25}[p->recompute];
+    static const double WORK_AT_LEVEL[] = {1, 1.02, 1.25};  // of -r, for the linear layers
+    const double share_of_flops = c->eval ? 1.0 / 3 : WORK_AT_LEVEL[p->recompute];
     const double linear = size->flops_per_token * tokens / mesh->tp.size * share_of_flops / rate;
 
     const double attention = tiles * size->heads * TILE * TILE * e->pair_seconds;
@@ -286,15 +277,22 @@ static double micro_batch_seconds(const Estimator* e, const Config* c, const Mes
     const int sends = mesh->ring.size - 1;
     const double ring =
         transfer_seconds(m, &mesh->ring, (double)size->ring_bytes, (c->eval ? 1 : 3) * sends);
-    const double overlapped = !has_ring_steps(p)
-                                  ? fmin(ring / 2, attention / mesh->ring.size)
-                                  : fmin(ring * (1 - 0.5 / fmax(1, sends)), attention);
+    double overlapped = fmin(ring / 2, attention / mesh->ring.size);  // with the rank's own block
+    if (parallel_scheme(p)->in_lockstep) {
+        overlapped = fmin(ring * (1 - 0.5 / fmax(1, sends)), attention);
+    }
+
     // Ulysses sends QKV and the output, and then dout, delta and dQKV.
     const double ulysses =
         transfer_seconds(m, &mesh->ulysses, (double)size->ulysses_bytes, c->eval ? 2 : 5);
 
     // TP has two all-reduces in each pass, each counted as a reduce-scatter and an all-gather.
-    const double tp_count = c->eval ? 4 : 8 + (p->sp ? 2 : 0) + (p->recompute == 2 ? 2 : 0);
+    double tp_count = 4;
+    if (!c->eval) {
+        tp_count += 4;
+        tp_count += p->sp ? 2 : 0;              // it gathers the norms' outputs again
+        tp_count += p->recompute == 2 ? 2 : 0;  // it sums attention's output again
+    }
     const double tp_bytes =
         tokens * (double)(c->model.channels * c->x_bytes) * (1 - 1.0 / mesh->tp.size);
     const double tp = transfer_seconds(m, &mesh->tp, tp_count * tp_bytes, tp_count);
@@ -313,35 +311,39 @@ static double update_seconds(const Machine* m, const Config* c, const Mesh* mesh
     return c->eval ? 0 : transfer_seconds(m, &mesh->replicas, sent, 1);
 }
 
-// Ranks differ only under Ulysses, and only in their numbers of query heads and of KV heads. Those
-// are within 1 and within 2 of each other, so a few bits tell the ranks apart.
-static int kind_of_rank(const Config* c, const Group* ulysses) {
-    const int64_t heads = c->model.heads / c->parallel.tp;
-    const int64_t group = c->model.heads / c->model.kv_heads;
-    const int64_t first = ulysses->rank * heads / ulysses->size;
-    const int64_t last = (ulysses->rank + 1) * heads / ulysses->size - 1;
-    return (int)((last - first) % 2 * 4 + (last / group - first / group) % 4);
+// Ranks differ only under Ulysses, and only in their numbers of query heads and of KV heads.
+static bool is_like_an_earlier_rank(const Config* c, Group ulysses) {
+    ContextParallel cp = {.ulysses = &ulysses};
+    cp.projected.heads = (int)(c->model.heads / c->parallel.tp);
+    cp.projected.group = (int)(c->model.heads / c->model.kv_heads);
+    const AttentionShape mine = ulysses_shape(&cp);
+    while (ulysses.rank > 0) {
+        ulysses.rank--;
+        const AttentionShape theirs = ulysses_shape(&cp);
+        if (theirs.heads == mine.heads && theirs.kv_heads == mine.kv_heads) {
+            return true;
+        }
+    }
+    return false;
 }
 
 Plan estimate(Estimator* e, const ParallelConfig* layout) {
     const Machine* m = e->machine;
     Config c = *e->config;
     c.parallel = *layout;
-    Mesh mesh = mesh_make(0, m->ranks, layout);
+    Mesh mesh = parallel_mesh(layout, 0, m->ranks);
     const int64_t micro_batches = ceil_div(e->sequences, c.data.batch * mesh.dp.size);
     const double ideal = e->ideal_tiles * (double)c.model.heads * mesh.dp.size / m->ranks;
     Plan plan = {*layout, .dp = mesh.dp.size, .nccl_bytes = machine_nccl_bytes(m, &mesh)};
 
-    bool measured[8] = {0};
+    const CpScheme* scheme = parallel_scheme(layout);
     for (mesh.ulysses.rank = 0; mesh.ulysses.rank < mesh.ulysses.size; mesh.ulysses.rank++) {
-        const int kind = kind_of_rank(&c, &mesh.ulysses);
-        if (measured[kind]) {
+        if (is_like_an_earlier_rank(&c, mesh.ulysses)) {
             continue;
         }
-        measured[kind] = true;
         ModelSize size = e->measure(&c, &mesh);
-        const Balance balance = balance_of(e, size.layout, is_balanced(layout));
-        const double tiles = has_ring_steps(layout) ? balance.lockstep : balance.busiest;
+        const Balance balance = balance_of(e, size.layout, scheme);
+        const double tiles = scheme->in_lockstep ? balance.lockstep : balance.busiest;
         size.ring_bytes = llround((double)size.ring_bytes * balance.sent);
         const double micro_batch =
             micro_batch_seconds(e, &c, &mesh, &size, tiles * (double)c.data.batch);

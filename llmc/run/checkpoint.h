@@ -4,7 +4,9 @@
 // read what any other wrote. docs/reference.md describes the format.
 #pragma once
 
-#include "params.h"
+#include "files.h"
+#include "llmc/params.h"
+#include "metadata.h"
 
 #define PARTIAL ".partial"  // the suffix of a file that is still being written
 

@@ -33,9 +33,14 @@ LayoutFlags plan_layout_flags(const Config* config, const ParallelConfig* p) {
     if (p->cp > 1 && p->ulysses == p->cp) {
         fputs(" --cp-scheme ulysses", out);
     } else if (p->cp > 1) {
-        const char* flag = p->cp_scheme == SCHEME_RING ? "cp-layout" : "cp-scheme";
-        fprintf(out, " --%s %s", flag, options_text(&c, flag).text);
-        if (p->cp_scheme == SCHEME_MEGATRON && p->cp_comm == CP_COMM_P2P) {
+        const CpScheme* scheme = named_scheme(p);
+        if (scheme != CP_SCHEMES[0]) {
+            fprintf(out, " --cp-scheme %s", scheme->name);
+        }
+        if (scheme->layouts == ANY_LAYOUT) {
+            fprintf(out, " --cp-layout %s", options_text(&c, "cp-layout").text);
+        }
+        if (parallel_scheme(p) != scheme) {
             fputs(" --cp-comm p2p", out);
         }
         if (p->ulysses > 1) {
@@ -68,9 +73,12 @@ static bool agrees_with_command(const Config* asked, const ParallelConfig* layou
 static bool is_valid(const Config* asked, ParallelConfig* layout, int ranks) {
     DataConfig data = asked->data;
     Error error = parallel_config_resolve(layout, &asked->model, ranks);
-    error = error ? error : data_config_resolve(&data, &asked->model, layout, ranks);
+    if (!error) {
+        error = data_config_resolve(&data, &asked->model, layout, ranks);
+    }
+    const bool resolves = !error;
     free(error);
-    return !error;
+    return resolves;
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -107,8 +115,10 @@ static void try_memory_options(Planner* p, ParallelConfig layout) {
     const Config* c = p->asked;
     const bool with_zero = (layout.tp < p->machine->ranks && !c->eval) || c->parallel.zero;
     const int64_t last_recompute = c->eval ? c->parallel.recompute : 2;
-    for (layout.sp = 0; layout.sp <= (layout.tp > 1); layout.sp++) {
-        for (layout.zero = 0; layout.zero <= with_zero; layout.zero++) {
+    const int64_t last_sp = layout.tp > 1 ? 1 : 0;
+    const int64_t last_zero = with_zero ? 1 : 0;
+    for (layout.sp = 0; layout.sp <= last_sp; layout.sp++) {
+        for (layout.zero = 0; layout.zero <= last_zero; layout.zero++) {
             for (layout.recompute = 0; layout.recompute <= last_recompute; layout.recompute++) {
                 try_layout(p, layout);
             }
@@ -116,23 +126,26 @@ static void try_memory_options(Planner* p, ParallelConfig layout) {
     }
 }
 
-static void try_scheme(Planner* p, ParallelConfig layout, int scheme, LayoutKind kind) {
-    layout.cp_scheme = scheme;
-    layout.cp_layout = kind;
-    try_memory_options(p, layout);
-}
-
-// Megatron's p2p form is the zigzag ring, so it is not listed separately.
+// A scheme's p2p form is another scheme of the table, so it is not listed separately.
 static void try_schemes(Planner* p, ParallelConfig layout) {
-    if (layout.ulysses == layout.cp) {
-        try_scheme(p, layout, layout.cp > 1 ? SCHEME_ULYSSES : SCHEME_RING, LAYOUT_ZIGZAG);
+    if (layout.cp == 1) {
+        layout.cp_scheme = 0;
+        layout.cp_layout = LAYOUT_ZIGZAG;
+        try_memory_options(p, layout);
         return;
     }
-    try_scheme(p, layout, SCHEME_RING, LAYOUT_CONTIGUOUS);
-    try_scheme(p, layout, SCHEME_RING, LAYOUT_ZIGZAG);
-    try_scheme(p, layout, SCHEME_RING, LAYOUT_STRIPED);
-    try_scheme(p, layout, SCHEME_MEGATRON, LAYOUT_ZIGZAG);
-    try_scheme(p, layout, SCHEME_BALANCED, LAYOUT_ZIGZAG);
+    const bool has_ring = layout.ulysses < layout.cp;
+    for (layout.cp_scheme = 0; CP_SCHEMES[layout.cp_scheme]; layout.cp_scheme++) {
+        const SchemeLayouts layouts = named_scheme(&layout)->layouts;
+        if (has_ring == (layouts == NO_RING)) {
+            continue;
+        }
+        for (layout.cp_layout = 0; layout.cp_layout < LAYOUT_KINDS; layout.cp_layout++) {
+            if (layouts == ANY_LAYOUT || layout.cp_layout == LAYOUT_ZIGZAG) {
+                try_memory_options(p, layout);
+            }
+        }
+    }
 }
 
 static void try_meshes(Planner* p, ParallelConfig layout) {
@@ -140,8 +153,10 @@ static void try_meshes(Planner* p, ParallelConfig layout) {
     const int ranks = p->machine->ranks;
     for (layout.tp = 1; layout.tp <= m->kv_heads; layout.tp++) {
         for (layout.cp = 1; layout.cp * layout.tp <= ranks; layout.cp++) {
-            const int64_t most = ranks % (layout.cp * layout.tp) == 0 ? m->heads : 0;
-            for (layout.ulysses = 1; layout.ulysses <= most; layout.ulysses++) {
+            if (ranks % (layout.cp * layout.tp) != 0) {
+                continue;
+            }
+            for (layout.ulysses = 1; layout.ulysses <= m->heads; layout.ulysses++) {
                 if (layout.cp % layout.ulysses == 0) {
                     try_schemes(p, layout);
                 }
@@ -168,7 +183,9 @@ static void try_all(Planner* p) {
         const int count_before = p->count;
         layout.loss_chunk = SMALL_LOSS_CHUNK;
         try_meshes(p, layout);
-        p->count = any_fits(p) ? p->count : count_before;
+        if (!any_fits(p)) {
+            p->count = count_before;
+        }
     }
 }
 
@@ -186,7 +203,7 @@ static void planner_free(Planner* p) {
 static bool may_choose(const Config* c, const ParallelConfig* p) {
     const ParallelConfig* asked = &c->parallel;
     const bool same_scheme = p->cp_scheme == asked->cp_scheme &&
-                             (p->ulysses == asked->ulysses || p->cp_scheme == SCHEME_ULYSSES);
+                             (p->ulysses == asked->ulysses || named_scheme(p)->layouts == NO_RING);
     if (!same_scheme && (options_given(c, "cp-scheme") || options_given(c, "cp-layout"))) {
         return false;
     }
@@ -194,12 +211,12 @@ static bool may_choose(const Config* c, const ParallelConfig* p) {
     return has_whole_tiles || (same_scheme && p->cp_layout == asked->cp_layout);
 }
 
-// The balanced scheme comes right after the default ring, because it stays even on any batch.
+// After the default comes a scheme that chooses its own layout, because it stays even on any batch.
 static int64_t scheme_order(const ParallelConfig* p) {
-    if (p->cp_scheme == SCHEME_RING && p->cp_layout == LAYOUT_ZIGZAG) {
+    if (named_scheme(p) == CP_SCHEMES[0] && p->cp_layout == LAYOUT_ZIGZAG) {
         return 0;
     }
-    return p->cp_scheme == SCHEME_BALANCED ? 1 : 2;
+    return named_scheme(p)->layouts == OWN_LAYOUT ? 1 : 2;
 }
 
 // The first of these settings in which two layouts differ decides, and the smaller one is plainer.
@@ -304,7 +321,10 @@ static int compare_plans(const void* first, const void* second) {
     if (more_bytes != 0) {
         return more_bytes < 0 ? -1 : 1;
     }
-    return is_plainer(b, a) - is_plainer(a, b);
+    if (is_plainer(a, b)) {
+        return -1;
+    }
+    return is_plainer(b, a) ? 1 : 0;
 }
 
 static void list_best_first(Planner* p) {
@@ -323,8 +343,8 @@ static void print_table(const Planner* p, double steps) {
     const int width = all ? 14 : 9;
     say("%8s %*s %*s %*s %7s %5s %10s  %s", "step, s", width, "memory", width, "+ NCCL", width,
         "CP sends", "balance", "DP", "run", "flags");
-    for (const Plan* plan = p->plans; plan < p->plans + (all ? p->count : min64(p->count, BEST));
-         plan++) {
+    const int64_t shown = all ? p->count : min64(p->count, BEST);
+    for (const Plan* plan = p->plans; plan < p->plans + shown; plan++) {
         say("%8.3g %*s %*s %*s %7.2f %5ld %10s  %s%s", plan->seconds, width,
             size((double)plan->memory).text, width, size((double)plan->nccl_bytes).text, width,
             size((double)plan->cp_bytes).text, plan->imbalance, plan->dp,
@@ -398,7 +418,7 @@ void plan_print(const Config* c, const DataLoader* data, MeasureModel* measure) 
 void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measure, int64_t bytes) {
     double available = (double)device_bytes_available();
     if (c->plan.gpu_memory) {
-        const Mesh mesh = mesh_make(job.rank, job.size, &c->parallel);
+        const Mesh mesh = parallel_mesh(&c->parallel, job.rank, job.size);
         const double taken = machine->workspace + (double)machine_nccl_bytes(machine, &mesh);
         available = fmin(available, fmax(0, machine->free_memory - taken));
     }

@@ -5,7 +5,6 @@
 //   plan.c      all the layouts: choosing one, and listing them for --plan
 #pragma once
 
-#include "cp.h"
 #include "data.h"
 
 // What the model needs on one rank.

@@ -2,8 +2,6 @@
 // numbers, and a setting that would work.
 #include "config.h"
 
-#include "cp.h"
-
 // clang-format off
 static const ModelFeatures ARCHITECTURES[] = {
     //              rms_norm  gated_mlp  learned_positions  qkv_bias  other_biases  qk_norm
@@ -19,12 +17,74 @@ bool architecture_has_rope(int64_t arch) {
     return !ARCHITECTURES[arch].learned_positions;
 }
 
+const CpScheme* parallel_scheme(const ParallelConfig* p) {
+    if (p->cp == p->ulysses) {
+        return &local_attention;
+    }
+    const CpScheme* named = named_scheme(p);
+    return named->p2p_form && p->cp_comm == CP_COMM_P2P ? named->p2p_form : named;
+}
+
+// A scheme that chooses its own layout starts from contiguous shards.
+LayoutKind parallel_layout_kind(const ParallelConfig* p) {
+    return named_scheme(p)->layouts == OWN_LAYOUT ? LAYOUT_CONTIGUOUS : (LayoutKind)p->cp_layout;
+}
+
+Mesh parallel_mesh(const ParallelConfig* p, int rank, int ranks) {
+    const MeshShape shape = {p->tp, p->ulysses, p->cp / p->ulysses, parallel_scheme(p)->uses};
+    return mesh_make(rank, ranks, shape);
+}
+
+// Which of the other flags apply to a scheme.
+static bool takes_cp_comm(const CpScheme* scheme) {
+    return scheme->p2p_form;
+}
+
+static bool takes_cp_layout(const CpScheme* scheme) {
+    return scheme->layouts == ANY_LAYOUT;
+}
+
+static bool takes_ulysses(const CpScheme* scheme) {
+    return scheme->layouts != NO_RING;
+}
+
+static Error needs_scheme(const char* flag, bool (*takes_flag)(const CpScheme*)) {
+    char* error;
+    size_t length;
+    FILE* out = open_memstream(&error, &length);
+    fprintf(out, "--%s has no effect here: it needs --cp-scheme", flag);
+    const char* separator = " ";
+    for (int i = 0; CP_SCHEMES[i]; i++) {
+        if (takes_flag(CP_SCHEMES[i])) {
+            fprintf(out, "%s%s", separator, CP_SCHEMES[i]->name);
+            separator = " or ";
+        }
+    }
+    fclose(out);
+    return error;
+}
+
+// A flag that only repeats what the scheme does anyway is accepted.
+static Error check_unused_by_scheme(const Config* c) {
+    const ParallelConfig* p = &c->parallel;
+    const CpScheme* scheme = named_scheme(p);
+    const bool is_its_layout = scheme->layouts == ZIGZAG_LAYOUT && p->cp_layout == LAYOUT_ZIGZAG;
+    if (options_given(c, "cp-comm") && !takes_cp_comm(scheme)) {
+        return needs_scheme("cp-comm", takes_cp_comm);
+    }
+    if (options_given(c, "cp-layout") && !takes_cp_layout(scheme) && !is_its_layout) {
+        return needs_scheme("cp-layout", takes_cp_layout);
+    }
+    if (options_given(c, "ulysses") && !takes_ulysses(scheme) && p->ulysses != p->cp) {
+        return needs_scheme("ulysses", takes_ulysses);
+    }
+    return NULL;
+}
+
 Error config_check_unused(const Config* c) {
     const ModelConfig* m = &c->model;
     const ParallelConfig* p = &c->parallel;
     const OutputConfig* out = &c->output;
-    const bool ring = p->cp_scheme == SCHEME_RING;
-    const bool megatron = p->cp_scheme == SCHEME_MEGATRON;
     const bool rope = architecture_has_rope(m->arch);
     const bool yarn = m->rope_scaling == ROPE_SCALING_YARN;
     const bool samples = wants_samples(&c->sample);
@@ -38,12 +98,6 @@ Error config_check_unused(const Config* c) {
         const char* needs;
     } rules[] = {
         {"sp", p->tp > 1 || !p->sp || plan, "--tp 2 or more"},
-        {"cp-comm", megatron, "--cp-scheme megatron"},
-        {"cp-layout", ring || (megatron && p->cp_layout == LAYOUT_ZIGZAG),
-         "--cp-scheme ring (megatron is always zigzag, balanced follows the mask, and ulysses "
-         "splits by head)"},
-        {"ulysses", p->cp_scheme != SCHEME_ULYSSES || p->ulysses == p->cp,
-         "--cp-scheme ring, megatron or balanced (with ulysses, all of --cp is Ulysses)"},
         {"eot", c->data.doc_mask, "--doc-mask"},
         {"rope-theta", rope, "a model with RoPE (gpt2 learns its positions)"},
         {"rope-scaling", rope, "a model with RoPE (gpt2 learns its positions)"},
@@ -87,7 +141,7 @@ Error config_check_unused(const Config* c) {
                                rules[i].needs);
         }
     }
-    return NULL;
+    return check_unused_by_scheme(c);
 }
 
 // The largest divisor of n that is at most `limit`.
@@ -101,7 +155,9 @@ static int64_t divisor_up_to(int64_t n, int64_t limit) {
 Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_length) {
     m->has = ARCHITECTURES[m->arch];
     const bool heads_fill_width = m->head_size == UNSET;
-    m->head_size = heads_fill_width ? m->channels / m->heads : m->head_size;
+    if (heads_fill_width) {
+        m->head_size = m->channels / m->heads;
+    }
     if (m->kv_heads == UNSET) {
         m->kv_heads = m->heads;
     }
@@ -111,7 +167,9 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
     if (m->max_positions == UNSET) {
         m->max_positions = m->has.learned_positions ? seq_len : 0;
     }
-    m->rope_factor = m->rope_scaling ? m->rope_factor : 1;
+    if (m->rope_scaling == ROPE_SCALING_NONE) {
+        m->rope_factor = 1;
+    }
     if (m->rope_scaling < ROPE_SCALING_LLAMA3) {
         m->rope_length = 0;
     } else if (m->rope_length <= 0) {
@@ -148,7 +206,7 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
 }
 
 Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t ranks) {
-    if (p->cp_scheme == SCHEME_ULYSSES) {
+    if (named_scheme(p)->layouts == NO_RING) {
         p->ulysses = p->cp;
     }
 
@@ -176,9 +234,10 @@ Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t r
     }
     if (heads < p->ulysses) {
         return text_format("Ulysses on %ld ranks needs a head for each rank, but there %s %ld%s; "
-                           "try --cp %ld --cp-scheme ring --ulysses %ld",
+                           "try --cp %ld --cp-scheme %s --ulysses %ld",
                            p->ulysses, heads == 1 ? "is" : "are", heads,
-                           p->tp > 1 ? " on each TP rank" : "", p->cp, ulysses);
+                           p->tp > 1 ? " on each TP rank" : "", p->cp, CP_SCHEMES[0]->name,
+                           ulysses);
     }
     return NULL;
 }

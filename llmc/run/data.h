@@ -1,8 +1,13 @@
 // From token files to a Batch:  files --> TokenStream --> DataLoader --> Batch
+//
+//   tokens.c     the formats of token files, and several of them as one stream
+//   tokenizer.c  which tokenizer they are from
+//   loader.c     the order of the sequences, and filling a batch with them
 #pragma once
 
 #include "config.h"
 #include "file_list.h"
+#include "files.h"
 
 // ---------------------------------------------------------------------------------------------
 // Several files as one stream of tokens
@@ -42,7 +47,18 @@ void tokens_close(TokenStream* stream);
 // by the checksum in its header, if it has one.
 uint64_t tokens_checksum(const TokenStream* stream);
 
-// Reads tokens without their marks. A token outside the vocabulary calls fail_after_saving.
+// What starts a document, in the files that are not masked shards.
+typedef struct {
+    int64_t eot;    // negative without --doc-mask, which also ignores the marks of masked shards
+    bool per_file;  // so does each text file
+} DocumentRule;
+
+// Reads any file as if it were a masked shard. After the stream's end come tokens that are not
+// predicted. A token outside the vocabulary calls fail_after_saving.
+void tokens_read_marked(uint32_t* marked, const TokenStream* stream, int64_t first, int64_t count,
+                        DocumentRule rule);
+
+// The same, without the marks.
 void tokens_read(int32_t* tokens, const TokenStream* stream, int64_t first, int64_t count);
 
 // ---------------------------------------------------------------------------------------------
@@ -86,9 +102,9 @@ static inline bool batch_is_padding(const Batch* batch, int64_t token) {
     return batch->document_start[token] > token;
 }
 
-// Completes a sequence whose first `count` inputs are written: finds its documents, which start at
-// each `eot` token, and pads the rest. With a negative `eot`, the sequence is one document.
-void batch_end_sequence(Batch* batch, int64_t sequence, int64_t count, int64_t eot);
+// Fills a sequence from count + 1 marked tokens, and pads the rest. The tokens after its last
+// target cannot change the loss, so they become padding too, for which attention does no work.
+void batch_set_sequence(Batch* batch, int64_t sequence, const uint32_t* marked, int64_t count);
 
 // ---------------------------------------------------------------------------------------------
 // The order of the data. Sequence number n of a run depends only on n and the seed, never on the
@@ -99,12 +115,6 @@ typedef struct {
     int64_t tokens, eots;  // `eots` counts the starts of documents, with --doc-mask
     uint64_t hash;         // of those tokens and the stream's length
 } StreamStats;
-
-// What starts a document, in the files that are not masked shards.
-typedef struct {
-    int64_t eot;    // negative without --doc-mask, which also ignores the marks of masked shards
-    bool per_file;  // so does each text file
-} DocumentRule;
 
 typedef struct {
     TokenStream stream;

@@ -1,7 +1,6 @@
 // A run's folder: making and locking it, and finding and deleting its checkpoints.
 #include "folder.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -19,46 +18,74 @@ char* folder_checkpoint_path(const char* dir, int64_t step) {
     return text_format("%s%s" CHECKPOINT_NAME, dir, dir[strlen(dir) - 1] == '/' ? "" : "/", step);
 }
 
-static int newest_first(const void* a, const void* b) {
-    return (*(const int64_t*)a < *(const int64_t*)b) - (*(const int64_t*)a > *(const int64_t*)b);
+static int newest_first(const void* first, const void* second) {
+    const int64_t a = *(const int64_t*)first;
+    const int64_t b = *(const int64_t*)second;
+    if (a == b) {
+        return 0;
+    }
+    return a > b ? -1 : 1;
+}
+
+// The folder's name may have characters that mean something to glob.
+static void find_files(glob_t* found, const char* dir, const char* names) {
+    char* pattern;
+    size_t length;
+    FILE* out = open_memstream(&pattern, &length);
+    for (const char* c = dir; *c; c++) {
+        fprintf(out, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
+    }
+    fprintf(out, "/%s", names);
+    fclose(out);
+    glob(pattern, GLOB_NOSORT, NULL, found);
+    free(pattern);
 }
 
 // Returns the steps of the files named CHECKPOINT_NAME + `suffix`, newest first, and then -1.
 static int64_t* list_steps(const char* dir, const char* suffix) {
-    struct dirent** entries = NULL;
-    const int files = dir && job.rank == 0 ? scandir(dir, &entries, NULL, NULL) : 0;
-    int64_t* steps = HOST_ALLOC(int64_t, max64(files, 0) + 1);
-    int count = 0;
-    for (int i = 0; i < files; i++) {
-        const char* name = entries[i]->d_name;
-        steps[count] = strtoll(name + strcspn(name, "0123456789"), NULL, 10);
-        char* expected = text_format(CHECKPOINT_NAME "%s", steps[count], suffix);
-        count += strcmp(name, expected) == 0;
-        free(expected);
-        free(entries[i]);
+    glob_t found = {0};
+    if (dir && job.rank == 0) {
+        find_files(&found, dir, "step_[0-9]*");
     }
-    free(entries);
+    int64_t* steps = HOST_ALLOC(int64_t, (int64_t)found.gl_pathc + 1);
+    int count = 0;
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        const char* name = strrchr(found.gl_pathv[i], '/') + 1;
+        const int64_t step = strtoll(name + strlen("step_"), NULL, 10);
+        char* expected = text_format(CHECKPOINT_NAME "%s", step, suffix);
+        if (strcmp(name, expected) == 0) {
+            steps[count++] = step;
+        }
+        free(expected);
+    }
+    globfree(&found);
     qsort(steps, count, sizeof *steps, newest_first);
     steps[count] = -1;
     return steps;
+}
+
+// Rank 0's value.
+static int64_t share_step(int64_t step) {
+    job_broadcast(&step, sizeof step);
+    return step;
 }
 
 int64_t folder_newest_step(const char* dir) {
     int64_t* steps = list_steps(dir, "");
     const int64_t newest = steps[0];
     free(steps);
-    return (int64_t)job_max((double)newest);
+    return share_step(newest);
 }
 
 // Returns whether rank 0 has found damage, and warns of it. Damage on other ranks ends the job.
 static bool pass_over(Error error) {
-    if (job_max(job.rank == 0 && error) == 0) {
+    bool first_rank_failed = error != NULL;
+    job_broadcast(&first_rank_failed, sizeof first_rank_failed);
+    if (!first_rank_failed) {
         fail_on(error);
         return false;
     }
-    char* printable = text_printable(error ? error : "", error ? (int64_t)strlen(error) : 0);
-    say("warning: passing over a checkpoint: %s", printable);
-    free(printable);
+    say("warning: passing over a checkpoint: %s", error);
     free(error);
     return true;
 }
@@ -72,7 +99,7 @@ static void open_newest_before(Checkpoint* file, const char* dir, int64_t before
         while (*next >= step) {
             next++;
         }
-        step = (int64_t)job_max((double)*next);  // the other ranks have -1
+        step = share_step(*next);
         if (step < 0) {
             fail("every checkpoint in %s is damaged; restore one, or choose another -o to start "
                  "again",
@@ -135,7 +162,12 @@ void folder_delete_automatic(const char* dir, int64_t step) {
 void folder_prune(const char* dir, int64_t last_step, int64_t keep) {
     int64_t* steps = list_steps(keep > 0 ? dir : NULL, "");
     for (const int64_t* step = steps; *step >= 0; step++) {
-        if (*step <= last_step && keep-- <= 0) {
+        if (*step > last_step) {
+            continue;
+        }
+        if (keep > 0) {
+            keep--;
+        } else {
             delete_if_it_has(dir, *step, "step");
         }
     }
@@ -194,6 +226,15 @@ char* folder_newest_default(void) {
     return share_name(name);
 }
 
+// As `mkdir -p` does.
+static void make_parent_folders(char* path) {
+    for (char* slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = 0;
+        mkdir(path, 0777);
+        *slash = '/';
+    }
+}
+
 // The lock is on the log file. The operating system releases it however the job ends.
 void folder_lock(const char* dir, bool create) {
     static int lock = -1;
@@ -201,13 +242,12 @@ void folder_lock(const char* dir, bool create) {
         return;
     }
     char* path = text_format("%s/log.jsonl", dir);
-    for (char* slash = path; create && (slash = strchr(slash + 1, '/'));) {  // like mkdir -p
-        *slash = 0;
-        mkdir(path, 0777);
-        *slash = '/';
+    if (create) {
+        make_parent_folders(path);
     }
     lock = open(path, O_RDWR | O_CLOEXEC | (create ? O_CREAT : 0), 0666);
-    if (lock < 0 ? create : access(dir, W_OK) != 0) {
+    const bool cannot_create = create && lock < 0;
+    if (cannot_create || (lock >= 0 && access(dir, W_OK) != 0)) {
         fail("cannot write in %s: %s; choose another -o", dir, strerror(errno));
     }
     free(path);

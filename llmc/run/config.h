@@ -1,8 +1,10 @@
 // The settings of a run, as one struct for each part of the trainer. Most fields are flags, which
-// the table in options.c describes. Flags are int64_t, double or strings, so one parser fills all.
+// the table in flags.c describes. Flags are int64_t, double or strings, so one parser fills all.
 #pragma once
 
-#include "common.h"
+#include "llmc/cp.h"
+#include "llmc/params.h"
+#include "metadata.h"
 
 #define MAX_TOKENS (1 << 30)  // in a micro-batch, so that a token's index fits in 32 bits
 #define MAX_ROPE_FACTOR 1e9
@@ -13,8 +15,6 @@ enum { UNSET = -1 };  // a number whose default depends on other settings, until
 enum { ARCH_GPT, ARCH_GPT2, ARCH_LLAMA, ARCH_QWEN2, ARCH_QWEN3 };
 enum { ROPE_SCALING_NONE, ROPE_SCALING_LINEAR, ROPE_SCALING_LLAMA3, ROPE_SCALING_YARN };
 enum { INIT_NORMAL, INIT_SHARP };
-enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD };
-enum { SCHEME_RING, SCHEME_ULYSSES, SCHEME_MEGATRON, SCHEME_BALANCED };
 enum { CP_COMM_ALL_GATHER, CP_COMM_P2P };
 
 // What differs between architectures. An --arch is one row of these values, in config.c.
@@ -43,14 +43,10 @@ typedef struct {
     int64_t batch, seq_len, tokens_per_step;
 } DataConfig;
 
-typedef struct {
-    int64_t steps, warmup, schedule;
-    double lr, final_lr_frac, weight_decay, beta1, beta2, clip;
-} OptimizerConfig;
-
 // How the work and the memory are divided. None of this changes the result, beyond rounding.
 typedef struct {
-    int64_t cp, cp_scheme, cp_layout, cp_comm, ulysses, tp, sp;
+    int64_t cp_scheme;  // a row of CP_SCHEMES
+    int64_t cp, cp_layout, cp_comm, ulysses, tp, sp;
     int64_t zero, recompute, loss_chunk;
 } ParallelConfig;
 
@@ -109,17 +105,18 @@ static inline bool wants_samples(const SampleConfig* sample) {
     return sample->every || sample->prompt || sample->prompt_file;
 }
 
-static inline bool is_balanced(const ParallelConfig* p) {
-    return p->cp_scheme == SCHEME_BALANCED && p->cp > p->ulysses;
+// The scheme that the flags name, and what they make of it: the scheme that runs, its token layout,
+// and one rank's view of the mesh.
+static inline const CpScheme* named_scheme(const ParallelConfig* p) {
+    return CP_SCHEMES[p->cp_scheme];
 }
 
-static inline bool uses_all_gather(const ParallelConfig* p) {
-    return p->cp_scheme == SCHEME_MEGATRON && p->cp_comm == CP_COMM_ALL_GATHER &&
-           p->cp > p->ulysses;
-}
+const CpScheme* parallel_scheme(const ParallelConfig* p);
+LayoutKind parallel_layout_kind(const ParallelConfig* p);
+Mesh parallel_mesh(const ParallelConfig* p, int rank, int ranks);
 
 // ---------------------------------------------------------------------------------------------
-// Filling them (options.c). A flag is named by its long form without the dashes, as in "seq-len".
+// Filling them (flags.h). A flag is named by its long form without the dashes, as in "seq-len".
 
 // Starts from the defaults. Returns false if it has only printed --help or --version.
 bool options_parse(Config* config, char** argv, bool is_test);
@@ -138,6 +135,9 @@ bool options_read(Config* config, const char* name, const char* value);
 json_t* options_preset(const char* name);  // as a file's metadata would have it
 bool options_apply_preset(Config* config);
 char* options_preset_names(void);  // the caller frees it
+
+// ---------------------------------------------------------------------------------------------
+// Storing them in files (stored.c)
 
 // Adds the settings that define the run to a file's metadata. With `all`, it also adds those that
 // do not, such as the parallel layout.

@@ -73,8 +73,10 @@ Sampler sampler_create(const Config* config, const TokenizerInfo* tokenizer,
             config->data.seq_len);
     }
     s.tokens[0] = tokens_are_bytes && vocab > '\n' ? '\n' : (int32_t)config->data.eot;
-    for (int64_t i = 0; c->prompt && i < s.prompt; i++) {
-        s.tokens[i] = (unsigned char)c->prompt[i];
+    if (c->prompt) {
+        for (int64_t i = 0; i < s.prompt; i++) {
+            s.tokens[i] = (unsigned char)c->prompt[i];
+        }
     }
     tokens_read(s.tokens, prompt_file, 0, prompt_file->count);
     return s;
@@ -88,11 +90,13 @@ void sampler_begin(Sampler* s, int64_t step) {
 
 int64_t sampler_fill(Batch* batch, const Sampler* s, int64_t context) {
     const int64_t count = min64(s->count, context);
+    uint32_t* marked = HOST_ALLOC(uint32_t, count + 1);  // the token to come is not known yet
     for (int64_t i = 0; i < count; i++) {
-        batch->inputs[i] = s->tokens[s->count - count + i];
-        batch->targets[i] = NO_TARGET;
+        const int32_t token = s->tokens[s->count - count + i];
+        marked[i] = token == s->eot ? token | STARTS_DOCUMENT : (uint32_t)token;
     }
-    batch_end_sequence(batch, 0, count, s->eot);
+    batch_set_sequence(batch, 0, marked, count);
+    free(marked);
     return count - 1;
 }
 
@@ -156,7 +160,7 @@ json_t* sampler_finish(const Sampler* s) {
     enum { PROMPT_SHOWN = 200 };  // tokens
     size_t bytes;
     char* text = decode(&bytes, s, max64(0, s->prompt - PROMPT_SHOWN), s->count);
-    char* printable = text_printable(text, (int64_t)bytes);
+    char* printable = text_printable(text, (int64_t)bytes);  // it may have NULs
     say("sample %ld\n---\n%s%s\n---", s->step, s->prompt > PROMPT_SHOWN ? "..." : "", printable);
     free(printable);
     free(text);

@@ -5,7 +5,7 @@
 //   plan.c      choosing the parallel layout, and --plan
 //   run.c       starting the run, when to validate and save, and ending it
 //   stop.c      signals, the time limit, and errors that allow a save
-//   report.c    what a run prints and logs
+//   report.c    what a run prints; logs.c, progress.c and trace.c have its other outputs
 //   sampler.c   choosing and printing generated tokens
 //
 // All ranks call these functions together.
@@ -137,19 +137,32 @@ void defaults_for_model(Run* run);
 void defaults_for_training(Run* run);  // when the number of steps is known
 
 // ---------------------------------------------------------------------------------------------
-// Reports (report.c)
-
-void report_summary(const Run* run, const ModelSize* size);
+// The logs (logs.c)
 
 // Opens the logs and records the settings. Without a folder it holds the logs in memory, and a
 // second call, when there is a folder, moves them there.
-void report_open_files(Run* run);
+void logs_open(Run* run);
 
 // The settings of the latest start in a folder, with "ranks", or NULL if they cannot be read.
-json_t* report_read_settings(const char* dir);
+json_t* logs_read_settings(const char* dir);
 
 // Whether the folder's log has a training step, as it does when a run's checkpoints were moved.
-bool report_has_steps(const char* dir);
+bool logs_have_steps(const char* dir);
+
+// Takes ownership of the entry, which may be NULL.
+void log_write(Run* run, const Log* log, json_t* entry);
+
+// ---------------------------------------------------------------------------------------------
+// The file of --trace (trace.c). All ranks call these, and without a path they do nothing.
+
+void trace_open(const char* path);
+void trace_flush(void);  // after a device_wait, and with no span open
+void trace_close(void);
+
+// ---------------------------------------------------------------------------------------------
+// Reports (report.c and progress.c)
+
+void report_summary(const Run* run, const ModelSize* size);
 
 // The progress of a long step is the part of its attention FLOPs that the back end has finished.
 void progress_begin(const char* what, int64_t step, int64_t micro_batches);

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "common.h"
+#include "llmc/common.h"
 
 typedef struct {
     char* path;

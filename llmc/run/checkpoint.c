@@ -49,8 +49,11 @@ static uint32_t metadata_checksum(json_t* metadata) {
     const char* key;
     json_t* value;
     json_object_foreach(metadata, key, value) {
+        if (strcmp(key, "crc32") == 0) {
+            continue;
+        }
         char* entry = text_format("%s=%s", key, json_string_value(value));
-        sum += strcmp(key, "crc32") == 0 ? 0 : crc32_z(0, (const Bytef*)entry, strlen(entry));
+        sum += crc32_z(0, (const Bytef*)entry, strlen(entry));
         free(entry);
     }
     return sum;
@@ -76,7 +79,8 @@ static Error compare_checksum(const Checkpoint* file, const char* tensor, uint32
         metadata_get(file->metadata, tensor ? "crc32" : "crc32.tokens.weight");
     char computed[16];
     snprintf(computed, sizeof computed, "%08x", crc);
-    if (stored ? strcmp(stored, computed) == 0 : !has_checksums) {
+    const bool matches = stored && strcmp(stored, computed) == 0;
+    if (matches || (!stored && !has_checksums)) {
         return NULL;
     }
     return text_format("%s is damaged: %s does not match its checksum; use another copy, or if you "
@@ -112,8 +116,13 @@ static Error read_bytes(const Checkpoint* file, void* data, int64_t offset, int6
 static int compare_entries(const void* first, const void* second) {
     const Entry* a = first;
     const Entry* b = second;
-    return a->begin != b->begin ? (a->begin > b->begin ? 1 : -1)
-                                : (a->end > b->end) - (a->end < b->end);
+    if (a->begin != b->begin) {
+        return a->begin < b->begin ? -1 : 1;
+    }
+    if (a->end != b->end) {
+        return a->end < b->end ? -1 : 1;
+    }
+    return 0;
 }
 
 // The format requires that the tensors fill the rest of the file, without gaps or overlaps.
@@ -190,7 +199,9 @@ Error checkpoint_try_open(Checkpoint* file, const char* path) {
     file->data_start = 8 + bytes;
     char* text = host_alloc(bytes);
     error = read_bytes(file, text, 8, bytes);
-    error = error ? error : parse_header(file, text, bytes, file_bytes);
+    if (!error) {
+        error = parse_header(file, text, bytes, file_bytes);
+    }
     free(text);
     return error;
 }

@@ -6,27 +6,16 @@
 //
 // The times are those at which the device ran the work, not those at which the host queued it.
 #include <errno.h>
-#include <stdarg.h>
 
-#include "comm.h"
+#include "run.h"
 
 enum { MAX_SPANS = 1 << 20 };  // a browser is slow to open more
 #define ENDING "\n]\n"
-
-typedef struct Span {
-    struct Span *next, *outer;
-    Stream stream;
-    double begin, end;  // the device writes these, so a span never moves
-    char name[24], details[64];
-} Span;
 
 static struct {
     const char* path;
     FILE* file;  // on rank 0
     double origin;
-    Span *first, **last;
-    Span* open[STREAMS];
-    int count;  // of spans since the last flush
     int64_t written;
 } trace;
 
@@ -52,56 +41,22 @@ static bool is_trace(FILE* file) {
 
 void trace_open(const char* path) {
     trace.path = path;
-    trace.last = &trace.first;
+    timeline_record(path != NULL);
     if (path && job.rank == 0) {
         trace.file = file_create(path, "trace", is_trace);
-    }
-    for (int rank = 0; trace.file && rank < job.size; rank++) {
-        write_name("thread", "compute", rank, STREAM_COMPUTE);
-        write_name("thread", "transfers", rank, STREAM_TRANSFERS);
-        write_name("process", "rank", rank, STREAM_COMPUTE);
+        for (int rank = 0; rank < job.size; rank++) {
+            write_name("thread", "compute", rank, STREAM_COMPUTE);
+            write_name("thread", "transfers", rank, STREAM_TRANSFERS);
+            write_name("process", "rank", rank, STREAM_COMPUTE);
+        }
     }
     trace_flush();
     job_barrier();
     trace.origin = now_seconds();
 }
 
-void trace_begin(Stream stream, const char* name, const char* details, ...) {
-    if (!trace.path) {
-        return;
-    }
-    Span* span = HOST_ALLOC(Span, 1);
-    *span = (Span){.outer = trace.open[stream], .stream = stream};
-    snprintf(span->name, sizeof span->name, "%s", name);
-    if (details) {
-        va_list args;
-        va_start(args, details);
-        vsnprintf(span->details, sizeof span->details, details, args);
-        va_end(args);
-    }
-    trace.open[stream] = *trace.last = span;
-    trace.last = &span->next;
-    trace.count++;
-    device_timestamp(&span->begin, stream);
-}
-
-void trace_end(Stream stream) {
-    if (trace.open[stream]) {
-        device_timestamp(&trace.open[stream]->end, stream);
-        trace.open[stream] = trace.open[stream]->outer;
-    }
-}
-
-void trace_phase(const char* name) {
-    device_name_phase(name);
-    trace_end(STREAM_COMPUTE);
-    if (name) {
-        trace_begin(STREAM_COMPUTE, name, NULL);
-    }
-}
-
 // Times are whole microseconds, so that rounding cannot make nested spans cross.
-static void write_span(const Span* span, int rank) {
+static void write_span(const TraceSpan* span, int rank) {
     const int64_t begin = (int64_t)(1e6 * span->begin);
     const int64_t length = (int64_t)(1e6 * span->end) - begin;
     if (length > 0 || *span->details) {
@@ -119,6 +74,7 @@ static void close_file(void) {
     }
     trace.file = NULL;
     trace.path = NULL;
+    timeline_record(false);
 }
 
 // The file is valid JSON after each flush, and the next flush overwrites its ending.
@@ -126,26 +82,29 @@ void trace_flush(void) {
     if (!trace.path) {
         return;
     }
-    const int64_t most = (int64_t)job_max(trace.count);
-    Span* all = HOST_ALLOC(Span, most * job.size);
-    for (Span* mine = all + most * job.rank; trace.first; mine++) {
-        *mine = *trace.first;
-        mine->begin -= trace.origin;
-        mine->end -= trace.origin;
-        free(trace.first);
-        trace.first = mine->next;
+    int64_t count;
+    TraceSpan* span = timeline_take_spans(&count);
+    const int64_t most = (int64_t)job_max((double)count);
+    TraceSpan* all = HOST_ALLOC(TraceSpan, most * job.size);
+    for (int64_t i = 0; i < count; i++) {
+        TraceSpan* copy = &all[most * job.rank + i];
+        *copy = *span;
+        copy->begin -= trace.origin;
+        copy->end -= trace.origin;
+        free(span);
+        span = copy->next;
     }
-    trace.last = &trace.first;
-    trace.count = 0;
-    job_reduce_or(all, most * job.size * (int64_t)sizeof(Span));
-    for (int64_t i = 0; trace.file && i < most * job.size; i++) {
-        write_span(&all[i], (int)(i / most));
+    job_reduce_or(all, most * job.size * (int64_t)sizeof(TraceSpan));
+    if (trace.file) {
+        for (int64_t i = 0; i < most * job.size; i++) {
+            write_span(&all[i], (int)(i / most));
+        }
+        if (fputs(ENDING, trace.file) == EOF ||
+            fseek(trace.file, -(long)strlen(ENDING), SEEK_CUR) != 0) {
+            fail_after_saving("cannot write %s: %s", trace.path, strerror(errno));
+        }
     }
     free(all);
-    if (trace.file && (fputs(ENDING, trace.file) == EOF ||
-                       fseek(trace.file, -(long)strlen(ENDING), SEEK_CUR) != 0)) {
-        fail_after_saving("cannot write %s: %s", trace.path, strerror(errno));
-    }
     trace.written += most * job.size;
     if (trace.written > MAX_SPANS) {
         say("note: %s has a million spans, and ends here", trace.path);

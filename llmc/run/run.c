@@ -8,15 +8,18 @@
 // Starting
 
 static void set_timeout(const DeviceConfig* device, double micro_batch_seconds) {
-    watchdog_set_timeout(device->comm_timeout == UNSET ? 600 + floor(micro_batch_seconds)
-                                                       : (double)device->comm_timeout);
+    if (device->comm_timeout == UNSET) {
+        watchdog_set_timeout(600 + floor(micro_batch_seconds));
+    } else {
+        watchdog_set_timeout((double)device->comm_timeout);
+    }
 }
 
 // Rank 0 chooses, so that the ranks agree even if their devices differ.
 static void choose_layout(Run* run, MeasureModel* measure) {
     Config* c = &run->config;
     if (job.rank == 0) {
-        json_t* earlier = run->resumes ? report_read_settings(c->output.dir) : NULL;
+        json_t* earlier = run->resumes ? logs_read_settings(c->output.dir) : NULL;
         c->parallel = plan_choose_layout(c, run_main_data(run), &run->machine, measure, earlier);
         json_decref(earlier);
     }
@@ -39,10 +42,13 @@ void run_start_devices(Run* run, MeasureModel* measure) {
     if (!c->is_test) {  // the gradient check runs exactly the layout that it is given
         choose_layout(run, measure);
     }
-    run->mesh = mesh_make(job.rank, job.size, &c->parallel);
+    run->mesh = parallel_mesh(&c->parallel, job.rank, job.size);
     const char* transport = mesh_connect(&run->mesh);
-    run->device = text_format("%s, %s, %s%s%s", device, attention, matmul, transport ? ", " : "",
-                              transport ? transport : "");
+    if (transport) {
+        run->device = text_format("%s, %s, %s, %s", device, attention, matmul, transport);
+    } else {
+        run->device = text_format("%s, %s, %s", device, attention, matmul);
+    }
     run->peak_flops = job_sum(gpu_peak_flops(device_info().name) / device_info().ranks);
 }
 
@@ -73,7 +79,7 @@ void run_open_outputs(Run* run, const ModelSize* size) {
     run->saved_step = run->resumes ? run->step : -1;
     run->saved_at = now_seconds();
     folder_lock(dir, true);
-    report_open_files(run);
+    logs_open(run);
     trace_open(c->output.trace);
     if (c->output.dump_grads) {
         checkpoint_check_gradient_file(c->output.dump_grads);  // now, and not after a long step
@@ -132,13 +138,12 @@ static void save(Run* run, const Params* params, bool is_automatic) {
     if (!c->output.dir) {
         c->output.dir = folder_make_default();
         folder_lock(c->output.dir, true);
-        report_open_files(run);
+        logs_open(run);
         say("this run saves in %s; -o %s --resume continues it", c->output.dir, c->output.dir);
     }
     const bool only_loaded = run->trained_length && run->step == 0;
     json_t* metadata = json_object();
     metadata_set(metadata, "step", "%ld", run->step);
-    metadata_set(metadata, "data_row", "%ld", run->step * sequences_per_step(&c->data));
     metadata_set(metadata, "data_tokens", "%ld", run->train.stream.count);
     metadata_set(metadata, "data_hash", "%lu", run->train.stats.hash);
     metadata_set(metadata, "data_crc32", "%lu", run->train_checksum);

@@ -35,7 +35,9 @@ static struct {
 
 static void on_signal(int number) {
     static const char note[] = "\nstopping after this micro-batch; Ctrl-C again stops at once\n";
-    received_signal = received_signal ? received_signal : number;
+    if (!received_signal) {
+        received_signal = number;
+    }
     if (number == SIGINT && write(STDERR_FILENO, note, sizeof note - 1) < 0) {
         return;
     }

@@ -26,7 +26,7 @@ static void open_folder(Run* run) {
 
     folder_lock(out->dir, false);
     const int64_t newest = folder_newest_step(out->dir);
-    if (c->eval && (newest >= 0 || out->resume || (out->dir && report_has_steps(out->dir)))) {
+    if (c->eval && (newest >= 0 || out->resume || (out->dir && logs_have_steps(out->dir)))) {
         fail(
             "--eval takes its model from -e FILE; it cannot use --resume, or a run's folder as -o");
     }
@@ -201,7 +201,10 @@ static void resolve_step_size(Config* c) {
 
 void run_open_inputs(Run* run) {
     Config* c = &run->config;
-    c->eval |= !c->data.train && !c->output.resume && (c->sample.prompt || c->sample.prompt_file);
+    const bool has_prompt = c->sample.prompt || c->sample.prompt_file;
+    if (has_prompt && !c->data.train && !c->output.resume) {
+        c->eval = 1;
+    }
     open_folder(run);
     if (c->output.never_saves) {
         stop_release_signals();
@@ -220,7 +223,9 @@ void run_open_inputs(Run* run) {
             "ignored");
     }
 
-    prompt.vocab = run->val.stream.vocab = run->train.stream.vocab = c->model.vocab;
+    prompt.vocab = c->model.vocab;
+    run->val.stream.vocab = c->model.vocab;
+    run->train.stream.vocab = c->model.vocab;
     if (!c->plan.ranks && (c->sample.tokenizer || wants_samples(&c->sample))) {
         create_sampler(run, &prompt);
     }

@@ -25,9 +25,12 @@ static const GpuSpec GPUS[] = {
 // ignored, and the space between two words may be a hyphen or be left out.
 static bool starts_with_words(const char* text, const char* words) {
     for (; *words; words++) {
-        if (*words == ' ') {
-            text += *text == ' ' || *text == '-';
-        } else if (tolower((unsigned char)*text++) != tolower(*words)) {
+        const bool at_separator = *text == ' ' || *text == '-';
+        const bool matches =
+            *words == ' ' ? at_separator : tolower((unsigned char)*text) == tolower(*words);
+        if (matches) {
+            text++;
+        } else if (*words != ' ') {
             return false;
         }
     }
@@ -36,8 +39,10 @@ static bool starts_with_words(const char* text, const char* words) {
 
 // Takes a name from CUDA or from --gpu. A laptop GPU or a MIG slice is slower than its name says.
 static const GpuSpec* find_gpu(const char* name) {
-    for (int i = 0; name && i < COUNT(GPUS) && !strstr(name, "Laptop") && !strstr(name, "MIG");
-         i++) {
+    if (!name || strstr(name, "Laptop") || strstr(name, "MIG")) {
+        return NULL;
+    }
+    for (int i = 0; i < COUNT(GPUS); i++) {
         for (const char* at = name; *at; at++) {
             if ((at == name || at[-1] == ' ') && starts_with_words(at, GPUS[i].name)) {
                 return &GPUS[i];
@@ -120,10 +125,18 @@ Machine machine_for_plan(const Config* config) {
     if (c->gpu_memory) {
         m.memory = m.free_memory = c->gpu_memory * GIB;
     }
-    m.flops = c->gpu_tflops ? c->gpu_tflops * 1e12 : m.flops;
-    m.link = c->link_gbs ? c->link_gbs * 1e9 : m.link;
-    m.network = c->network_gbs ? c->network_gbs * 1e9 : m.network;
-    m.ranks_per_node = c->gpus_per_node > 0 ? (int)c->gpus_per_node : m.ranks_per_node;
+    if (c->gpu_tflops) {
+        m.flops = c->gpu_tflops * 1e12;
+    }
+    if (c->link_gbs) {
+        m.link = c->link_gbs * 1e9;
+    }
+    if (c->network_gbs) {
+        m.network = c->network_gbs * 1e9;
+    }
+    if (c->gpus_per_node > 0) {
+        m.ranks_per_node = (int)c->gpus_per_node;
+    }
     return m;
 }
 
@@ -160,11 +173,20 @@ int64_t machine_nccl_bytes(const Machine* m, const Mesh* mesh) {
     const int count = m->nccl ? mesh_list_communicators(groups, mesh) : 0;
     int64_t buffers = 0;
     for (const Group* g = groups; g < groups + count; g++) {
-        const int64_t channels = m->link < 1e11 ? 2 : g->uses & USE_FEW_SMS ? TRANSFER_SMS : 32;
-        const int peers = g->uses & USE_ALL_TO_ALL ? g->size - 1 : g->uses & USE_SHIFT ? 1 : 0;
-        const int64_t neighbours = g->uses & USE_COLLECTIVES ? min64(g->size - 1, 2) : 0;
-        buffers +=
-            neighbours * channels + peers * (machine_has_group_in_one_node(m, g) ? channels : 2);
+        int64_t channels = g->uses & USE_FEW_SMS ? TRANSFER_SMS : 32;
+        if (m->link < 1e11) {  // PCIe
+            channels = 2;
+        }
+        const int64_t send_channels = machine_has_group_in_one_node(m, g) ? channels : 2;
+        if (g->uses & USE_ALL_TO_ALL) {
+            buffers += (g->size - 1) * send_channels;
+        } else if (g->uses & USE_SHIFT) {
+            buffers += send_channels;
+        }
+        if (g->uses & USE_COLLECTIVES) {
+            const int64_t neighbours = min64(g->size - 1, 2);
+            buffers += neighbours * channels;
+        }
     }
     return buffers * (12 << 20);
 }
