@@ -188,7 +188,8 @@ class Renderer:
         if not turn.startswith(self.frame.in_prompt):
             warn("an answer does not start with its generation prompt's last text", self.where)
         end, spans = len(text), self.turn_spans(turn)[::-1]
-        while answers and not self.missing_from(shown, answer := answers[-1]):
+        while answers and not self.missing_from(shown, answers[-1]):
+            answer = answers[-1]
             found = self.find_before(text, end, answer, following, skip_from=first)
             found = found or self.find_before(text, end, answer, following, skip_from=answer)
             if not found:

@@ -46,7 +46,8 @@ class Corpus:
         been written, so the caller may stop in the middle."""
         entry = entry._replace(offset=self.file.tell(), length=0)
         at = len(self.entries)
-        self.tokens += not entry.has_mask
+        if not entry.has_mask:
+            self.tokens += 1  # its start token
         for ids in chunks:
             self.file.write(np.asarray(ids, f"<u{entry.token_bytes}").tobytes())
             entry = entry._replace(length=entry.length + len(ids))
@@ -71,14 +72,17 @@ def entries_of(index: Any) -> Iterator[Entry]:
 
 def sizes(index: Any) -> Any:
     """A text counts with its start token."""
-    return index["length"] + ~index["has_mask"]
+    return np.where(index["has_mask"], index["length"], index["length"] + 1)
 
 
 def first_tokens(index: Any, tokens: float) -> Any:
     """The first documents, with about this many tokens. Only a long text is cut for that."""
     ends = np.cumsum(sizes(index))
     taken = index[: np.searchsorted(ends, tokens) + 1].copy()
-    if len(taken) and not taken["has_mask"][-1] and (extra := ends[len(taken) - 1] - tokens) > 256:
+    if len(taken) == 0 or taken["has_mask"][-1]:
+        return taken
+    extra = ends[len(taken) - 1] - tokens
+    if extra > 256:
         taken["length"][-1] = max(1, taken["length"][-1] - int(extra))
     return taken
 

@@ -66,7 +66,9 @@ class Encoder:
             if not isinstance(more, str):
                 self.vocabulary.check_ids(more, document.record.where)
                 yield Chunk(document, "", more)
-            elif len(text := text + more) > CHUNK:
+                continue
+            text += more
+            if len(text) > CHUNK:
                 at = self.find_cut(text)
                 yield Chunk(document, context, text[:at])
                 context, text = text[at - CONTEXT : at], text[at:]
@@ -101,7 +103,8 @@ class Encoder:
                 ids = next(encoded)
                 # After a line end, no tokenizer adds the space that some put at a text's start.
                 for context in ("\n", ""):
-                    ids = self.encode_after([(context, text)], as_text)[0] if ids is None else ids
+                    if ids is None:
+                        ids = self.encode_after([(context, text)], as_text)[0]
                 if not chunk.document.has_mask:
                     warn_of_specials(self.vocabulary.specials.findall(text), as_text, where)
                 if i < 8:
@@ -134,7 +137,8 @@ def batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         batch, size = [], 0
         for chunk in alike:
             batch.append(chunk)
-            if (size := size + len(chunk.content) + 100) > 8 * CHUNK:
+            size += len(chunk.content) + 100
+            if size > 8 * CHUNK:
                 yield batch
                 batch, size = [], 0
         if batch:

@@ -59,12 +59,17 @@ COMPRESSED: dict[bytes, Callable[[Path], Any]] = {
     rb"\x28\xb5\x2f\xfd": open_zstd,
 }
 NOT_TEXT = {
-    rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
     rb"PK\x03\x04": "a zip archive (as are .docx and .epub); extract its text first",
     rb"%PDF-": "a PDF; extract its text with pdftotext",
     rb"(?s).{257}ustar": "a tar archive; unpack it, and name the folder",
     rb"(\x88\xd8\x34|\xa1\xd9\x34|\x69\x29\x35)\x01": "a token shard; give it to the trainer's -i",
 }
+
+
+def reject_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(512).startswith(b"version https://git-lfs"):
+            raise Problem(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
 
 
 def by_start(table: dict[bytes, Any], start: bytes) -> Any:
@@ -115,7 +120,8 @@ class Finder:
 
     def is_new(self, path: Path) -> bool:
         status = path.stat()
-        if (identity := (status.st_dev, status.st_ino)) in self.seen:
+        identity = status.st_dev, status.st_ino
+        if identity in self.seen:
             note(
                 "a file that is named twice was read once, and for --val if it is there", f"{path}"
             )
@@ -196,6 +202,7 @@ class Reader:
     def file(self, path: Path) -> Iterator[Row]:
         if not path.is_file():
             raise Problem(f"{path} is a pipe or a device; save its contents to a file")
+        reject_lfs_pointer(path)
         with path.open("rb") as raw:
             start = raw.read(512)
         if start.startswith(b"PAR1\x15"):
@@ -260,7 +267,8 @@ def json_values(path: Path, text: Any) -> Iterator[Row]:
                     raise
                 value = json.loads(line + text.read())
         except json.JSONDecodeError as error:
-            number += error.lineno - 1 if i == 0 else 0
+            if i == 0:
+                number += error.lineno - 1
             raise Problem(f"{path}, line {number} is not valid JSON: {error.msg}") from error
         yield f"{path}, line {number}", value
 

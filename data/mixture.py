@@ -62,6 +62,13 @@ class Mixture:
     # ----------------------------------------------------------------------------------------------
     # Tokenizing
 
+    def min_length_of(self, number: int) -> int:
+        """The inputs for validation have none."""
+        lengths: list[int] = self.args.min_length
+        if number >= len(self.args.inputs):
+            return 0
+        return lengths[0] if len(lengths) == 1 else lengths[number]
+
     def checked_chunks(self, document: Any, chunks: Iterator[Any]) -> Iterator[Any] | None:
         """Returns None if the document is left out."""
         number, where = document.record.input, document.record.where
@@ -76,12 +83,12 @@ class Mixture:
             if self.vocabulary.adds_bos and self.vocabulary.document_start in start[0][:1]:
                 start[0] = start[0][1:]  # it has its BOS already
 
-        is_training = number < len(self.args.inputs)
-        least = self.args.min_length[number % len(self.args.min_length)] if is_training else 0
+        least = self.min_length_of(number)
         length = len(start[0])
         while length < max(least, 1):
             if (ids := next(chunks, None)) is None:
-                warn("a document that is shorter than --min-length was left out", where, length > 0)
+                if length > 0:
+                    warn("a document that is shorter than --min-length was left out", where)
                 return None
             start.append(ids)
             length += len(ids)
@@ -126,8 +133,8 @@ class Mixture:
             used = first_tokens(part.corpus.index(), wanted * part.weight)
             part.train, part.val = hold_out(used, self.val_share)
         self.given_val.val = self.given_val.corpus.index()
-        for part in self.parts if self.args.weights else ():
-            if not len(part.train) and part.corpus.is_complete:
+        for part in self.parts:
+            if self.args.weights and len(part.train) == 0 and part.corpus.is_complete:
                 name = self.args.inputs[part.inputs[0]]
                 raise Problem(f"{name} has a weight, but gives no training tokens")
 
@@ -144,8 +151,10 @@ class Mixture:
         """By default, conversations are packed to a power of two that holds every document."""
         if self.args.pack is not None or not self.has_masks():
             return int(self.args.pack or 0)
-        ended = (sizes(index) + ~index["has_mask"] for index in self.indexes())
-        longest = max(int(lengths.max(initial=2)) for lengths in ended)
+        longest = 2
+        for index in self.indexes():
+            with_eot = np.where(index["has_mask"], sizes(index), sizes(index) + 1)
+            longest = int(with_eot.max(initial=longest))
         return int(min(1 << (longest - 1).bit_length(), self.longest_pack))
 
     def val_documents(self) -> Iterator[tuple[Corpus, Entry]]:
@@ -168,6 +177,6 @@ class Mixture:
             self.passes[part.inputs[0]] += 1
             for entry in entries_of(first_tokens(part.train, tokens - done)):
                 yield done / part.weight, part.corpus, entry
-                done += entry.length + (not entry.has_mask)
+                done += entry.length if entry.has_mask else entry.length + 1
             if not repeats:
                 return

@@ -100,7 +100,7 @@ def prepare(args: argparse.Namespace, folder: Path) -> None:
 def count(text: str) -> int:
     if not (found := re.fullmatch(r"([1-9]\d*)([KMG]?)", text.upper())):
         raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 4096, 128K or 1G")
-    return int(found[1]) << 10 * " KMG".index(found[2] or " ")
+    return int(found[1]) * {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}[found[2]]
 
 
 def count_or_zero(text: str) -> int:

@@ -156,7 +156,9 @@ def read_messages(value: Any, where: str, role_of_text: str = "") -> list[Messag
 def take_is_trained(message: Message, where: str) -> bool:
     is_trained = message["role"] == "assistant"
     for key in LOSS_KEYS.keys() & message.keys():
-        if (said := truth(value := message.pop(key))) is None:
+        value = message.pop(key)
+        said = truth(value)
+        if said is None:
             raise Problem(
                 f"{where} has a turn with '{key}': {to_json(value)}, but a turn is trained on in "
                 "full or not at all; use 1 or 0"
@@ -342,7 +344,9 @@ class RowReader:
         if (field := self.choose_field(row, known, where)) not in row:
             raise no_text(row, field, where)
         content = read_content(row, field, field in known, where)
-        for key, value in row.items() if field not in row else ():
+        if field in row:  # so nothing was taken from the row
+            return content
+        for key, value in row.items():
             if is_filled(value) and key in known and not self.field:
                 warn(f"'{field}' was read, and not '{key}'; --field chooses", where)
             elif is_filled(value):

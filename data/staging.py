@@ -42,7 +42,8 @@ def staged(folder: Path) -> Iterator[Path]:
         signal.raise_signal(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # for nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
     handlers = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield partial

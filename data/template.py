@@ -66,13 +66,10 @@ class ChatTemplate:
         system prompt or with tools, so it is tried with those too."""
         with contextlib.suppress(Problem):
             return self.render(list(messages), variables, prompt)
-        system = (
-            [] if messages[0]["role"] == "developer" else [{"role": "system", "content": "Hi."}]
-        )
+        if messages[0]["role"] != "developer":
+            messages = ({"role": "system", "content": "Hi."}, *messages)
         with contextlib.suppress(Problem):
-            return self.render(
-                [*system, *messages], {"tools": [as_function(TOOL)]} | variables, prompt
-            )
+            return self.render(list(messages), {"tools": [as_function(TOOL)]} | variables, prompt)
         return ""
 
     # ----------------------------------------------------------------------------------------------
@@ -188,10 +185,8 @@ class ChatTemplate:
 
     def fit(self, chat: Conversation, where: str) -> None:
         options = inspect.signature(self.vocabulary.tokenizer.apply_chat_template).parameters
-        reserved = {*options, "messages", "conversations", "self", "prompt"} - {
-            "tools",
-            "documents",
-        }
+        reserved = {*options, "messages", "conversations", "self", "prompt"}
+        reserved -= {"tools", "documents"}
         if named := reserved & chat.variables.keys():
             raise Problem(f"has '{min(named)}' in 'chat_template_kwargs', which a row may not set")
         if "tools" in chat.variables and self.shows_calls and not self.takes_flat_calls:

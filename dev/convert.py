@@ -37,12 +37,21 @@ def import_model(source: str, file: Path, tokenizer: str | None) -> None:
 def open_model(name: str, tokenizer: str | None, folder: Path) -> tuple[Path, Vocabulary]:
     """Returns a file for the trainer's -e. A Hugging Face model is imported into `folder` first."""
     model = Path(name)
-    if not model.exists() and model.suffix != ".safetensors" or (model / "config.json").exists():
-        import_model(name, model := folder / "model.safetensors", tokenizer)
+    is_hub_name = not model.exists() and model.suffix != ".safetensors"
+    if is_hub_name or (model / "config.json").exists():
+        model = folder / "model.safetensors"
+        import_model(name, model, tokenizer)
     model = weights.newest_checkpoint(model)
     if not (vocabulary := find_tokenizer(weights.read_settings(model), tokenizer)):
         raise Problem(f"{name} records no tokenizer; name one with --tokenizer")
     return model, vocabulary
+
+
+def end_tokens(config: Config) -> list[int]:
+    ends = config.get("eos_token_id")
+    if ends is None:
+        return []
+    return ends if isinstance(ends, list) else [ends]
 
 
 def export_configs(settings: Settings, vocabulary: Vocabulary | None) -> dict[str, Config]:
@@ -71,8 +80,7 @@ def export_configs(settings: Settings, vocabulary: Vocabulary | None) -> dict[st
         stops[stop_token(vocabulary)] = "the chat template's answers"
     for token, what in stops.items():
         for name, file in files.items():
-            ends = file.get("eos_token_id")
-            ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+            ends = end_tokens(file)
             if token not in ends:
                 file["eos_token_id"] = [*ends, token]
                 print(f"note: {what} end with token {token}, so {name} stops there too")
@@ -112,7 +120,8 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
         print("note: the file records no tokenizer, so none is exported; --tokenizer names one")
     configs = export_configs(settings, vocabulary)
     config = configs["config.json"]
-    config["dtype"] = config["torch_dtype"] = dtype = dtype or lossless_dtype(config, tensors)
+    dtype = dtype or lossless_dtype(config, tensors)
+    config["dtype"] = config["torch_dtype"] = dtype
     state = export_state(settings, tensors, dtype)
     length_key = "n_positions" if "n_positions" in config else "max_position_embeddings"
     length, imported = config[length_key], json.loads(settings.get("hf_config", "{}"))

@@ -18,7 +18,7 @@ clang-format --dry-run --Werror "${c_files[@]}"
 $venv/bin/ruff format --quiet --check
 $venv/bin/ruff check --quiet
 $venv/bin/mypy --no-error-summary
-shellcheck .ci/run scripts/*.sh dev/*.sh dev/gpusim/run
+shellcheck -x .ci/run scripts/*.sh dev/*.sh dev/gpusim/run
 
 # The builds are the ones that the tests make, so after them there is little to compile.
 echo "compiler warnings"
@@ -33,9 +33,7 @@ done
 
 echo "clang-tidy"
 read -ra mpi < <(mpicc --showme:compile | sed 's/-I/-isystem/g')
-# The static analyzer explores at most 50,000 program states in each function, because its default
-# of 225,000 takes too long for CI.
-common=(-I. -D_GNU_SOURCE "${mpi[@]}" -Xclang -analyzer-config -Xclang max-nodes=50000)
+common=(-I. -D_GNU_SOURCE "${mpi[@]}")
 tidy() { # the files that match $1 but not $2, with the other arguments as compiler flags
     printf '%s\n' "${c_files[@]}" | grep -E "$1" | grep -Ev "$2" |
         xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${common[@]}" "${@:3}" 2>&1 |

@@ -45,8 +45,10 @@ def find_tokenizer(settings: Settings, given: str | None) -> Vocabulary | None:
         return None
     if "tokenizer_json" in settings and not given:
         vocabulary = recorded(settings, eot_id)
+    elif given:
+        vocabulary = first_match(settings, [given], eot_id)
     else:
-        places = [given] if given else [str(beside), name] if beside.is_dir() else [name]
+        places = [str(beside), name] if beside.is_dir() else [name]
         vocabulary = first_match(settings, places, eot_id)
 
     if "tokenizer_template" in settings:

@@ -52,9 +52,13 @@ class Haystack:
 
     def sequence(self, length: int, depth: float) -> Any:
         key = "".join(self.random.sample("0123456789", 5))
-        texts = [self.needle.format(key), self.question.format(key), self.question.format("")]
-        needle, answered, asked = self.vocabulary.encode([*texts[:2], texts[2].rstrip()])
-        start = [self.vocabulary.document_start] * self.vocabulary.adds_bos
+        texts = (
+            self.needle.format(key),
+            self.question.format(key),
+            self.question.format("").rstrip(),
+        )
+        needle, answered, asked = self.vocabulary.encode(list(texts))
+        start = [self.vocabulary.document_start] if self.vocabulary.adds_bos else []
         room = length - len(start) - len(needle) - len(answered)
         if room < 0:
             raise Problem(f"a length of {length} is too short: a passkey needs {length - room}")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 import weights
+from files import reject_lfs_pointer
 from notes import Problem, one_line, printable
 from tensors import LazyTensors, Tensors, open_safetensors
 from weights import Settings
@@ -28,7 +29,7 @@ BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
 
 def read_llmc(path: Path) -> tuple[Settings, Tensors]:
-    weights.reject_lfs_pointer(path)
+    reject_lfs_pointer(path)
     with path.open("rb") as file:
         header = struct.unpack("<8i", file.read(32).ljust(32, b"\0"))
     magic, version, length, vocab, layers, heads, width, padded = header
@@ -54,14 +55,15 @@ def read_llmc(path: Path) -> tuple[Settings, Tensors]:
     tensors = {}
     for (name, shape), flat in zip(all_shapes.items(), data.split(sizes)):
         layer, kind = name.split(".")
-        if layer in ("tokens", "positions", "final_norm"):
-            tensors[name] = flat.view(shape)[: vocab if layer == "tokens" else None]
-            continue
-        parts = "qkv" if layer == "qkv" else [layer]
-        for n, tensor in enumerate(flat.view(shape)):
-            tensors |= {
-                f"blocks.{n}.{p}.{kind}": t for p, t in zip(parts, tensor.chunk(len(parts)))
-            }
+        if layer == "tokens":
+            tensors[name] = flat.view(shape)[:vocab]  # without its padding
+        elif layer in ("positions", "final_norm"):
+            tensors[name] = flat.view(shape)
+        else:
+            parts = ["q", "k", "v"] if layer == "qkv" else [layer]
+            for n, of_block in enumerate(flat.view(shape)):
+                for part, tensor in zip(parts, of_block.chunk(len(parts))):
+                    tensors[f"blocks.{n}.{part}.{kind}"] = tensor
     sizes_by_name = {"n_positions": length, "n_layer": layers, "n_head": heads, "n_embd": width}
     ends = {"bos_token_id": None, "eos_token_id": None}
     config = transformers.GPT2Config(vocab_size=vocab, **sizes_by_name, **ends)
@@ -89,7 +91,7 @@ def open_state(paths: list[Path], prefix: str) -> dict[str, tuple[Tensors, str]]
     """By each tensor's name in the whole model, gives its file and its name in that."""
     places = {}
     for path in paths:
-        weights.reject_lfs_pointer(path)
+        reject_lfs_pointer(path)
         if path.name.endswith(".safetensors"):
             file = open_safetensors(path)
         else:

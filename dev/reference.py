@@ -82,14 +82,15 @@ def hash64(seed: int, value: int) -> int:
 
 
 def sequence_of(n: int, sequences: int, s: Settings) -> int:
-    """Which of the data's sequences is the run's n-th, as llmc/data.c shuffles them."""
+    """Which of the data's sequences is the run's n-th, as llmc/run/loader.c shuffles them."""
     key, sequence = hash64(int(s["seed"]), n // sequences), n % sequences
     half = 1 << max(1, ((sequences - 1).bit_length() + 1) // 2)
     while s["shuffle"] == "1":
         left, right = divmod(sequence, half)
         for turn in range(8):
             left, right = right, left ^ hash64(hash64(key, turn), right) % half
-        if (sequence := left * half + right) < sequences:
+        sequence = left * half + right
+        if sequence < sequences:
             break
     return sequence
 
@@ -139,8 +140,12 @@ def attention_mask(starts_document: Any, s: Settings) -> Any:
         return None
     index = torch.arange(len(starts_document), device=starts_document.device)
     distance = index[:, None] - index
-    document = (starts_document * int(s["doc-mask"])).cumsum(0)
-    seen = (distance >= 0) & (distance < (window or len(index))) & (document[:, None] == document)
+    seen = distance >= 0
+    if window:
+        seen &= distance < window
+    if s["doc-mask"] == "1":
+        document = starts_document.cumsum(0)
+        seen &= document[:, None] == document
     return seen[None, None]
 
 
@@ -181,7 +186,8 @@ def run(
 ) -> tuple[Settings, Tensors]:
     model = build_model(s, start).to(device)
     named = dict(model.named_parameters())
-    matrices, vectors = ([p for p in named.values() if p.ndim == n] for n in (2, 1))
+    matrices = [p for p in named.values() if p.ndim == 2]
+    vectors = [p for p in named.values() if p.ndim == 1]
     groups = [{"params": matrices, "weight_decay": float(s["weight-decay"])}, {"params": vectors}]
     optimizer = torch.optim.AdamW(
         groups, betas=(float(s["beta1"]), float(s["beta2"])), weight_decay=0
@@ -199,7 +205,8 @@ def run(
         if targets == 0:
             raise Problem(f"step {step + 1} has no targets, and so no gradients; use a larger -d")
         for sequence in marked.to(device):
-            (loss := summed_loss(model, sequence, s) / targets).backward()
+            loss = summed_loss(model, sequence, s) / targets
+            loss.backward()
             total += loss.item()
         if step == 0:
             gradients = {name: p.grad.cpu().clone() for name, p in named.items()}
@@ -207,10 +214,8 @@ def run(
             batch_hash = weights.crc((marked & ~STARTS_DOCUMENT).int(), 0)
             found |= {"weights_hash": str(weights_hash), "batch_hash": str(batch_hash)}
         norm = math.sqrt(sum(p.grad.double().square().sum().item() for p in named.values()))
-        found |= {
-            f"loss.{step + 1}".removesuffix(".1"): repr(total),
-            f"norm.{step + 1}": repr(norm),
-        }
+        found["loss" if step == 0 else f"loss.{step + 1}"] = repr(total)
+        found[f"norm.{step + 1}"] = repr(norm)
         print(f"step {step + 1}/{steps} | loss {total:.6f} | norm {norm:.4f}", flush=True)
         torch.nn.utils.clip_grad_norm_(named.values(), float(s["clip"]) or math.inf)
         for group in optimizer.param_groups:

@@ -83,9 +83,11 @@ def random_text(tokens: int, document: int = 0) -> bytes:
     """Letters, in documents of 1 to twice `document` tokens if that is given."""
     draw = random.Random(0)
     text = bytearray(draw.choices(range(97, 123), k=tokens + 1))
-    start = 0
-    while document and (start := start + draw.randint(1, 2 * document)) < tokens:
-        text[start] = EOT
+    if document:
+        start = draw.randint(1, 2 * document)
+        while start < tokens:
+            text[start] = EOT
+            start += draw.randint(1, 2 * document)
     return bytes(text)
 
 

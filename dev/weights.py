@@ -16,6 +16,7 @@ try:
     import safetensors
     import torch
     import transformers
+    from files import reject_lfs_pointer
     from notes import Problem, one_line, printable
     from staging import staged
     from tensors import LazyTensors, Tensors, open_safetensors, write_safetensors
@@ -75,7 +76,8 @@ LAYERS = {
 
 def exact(value: float) -> str:
     """As the trainer writes a number."""
-    return next(text for digits in (15, 16, 17) if float(text := f"{value:.{digits}g}") == value)
+    spellings = (f"{value:.{digits}g}" for digits in (15, 16, 17))
+    return next(text for text in spellings if float(text) == value)
 
 
 def crc(tensor: Any, start: int = 0) -> int:
@@ -85,12 +87,6 @@ def crc(tensor: Any, start: int = 0) -> int:
 def metadata_crc(settings: Settings) -> str:
     pairs = (f"{key}={value}" for key, value in settings.items() if key != "crc32")
     return f"{sum(zlib.crc32(original_bytes(pair)) for pair in pairs) % 2**32:08x}"
-
-
-def reject_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise Problem(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
 
 
 def listed(items: Iterable[str]) -> str:
@@ -135,7 +131,8 @@ def open_weights(path: Path) -> tuple[Settings, Tensors]:
             raise Problem(f"{path} is damaged: its checksum {key} does not match")
 
     def load(name: str) -> Any:
-        check(f"crc32.{name}", f"{crc(tensor := stored[name]):08x}")
+        tensor = stored[name]
+        check(f"crc32.{name}", f"{crc(tensor):08x}")
         return tensor
 
     check("crc32", metadata_crc(settings))
@@ -172,20 +169,23 @@ def names(settings: Settings) -> list[str]:
     """The model's tensors, in the trainer's order."""
     arch = settings["arch"]
     is_gpt = arch in ("gpt", "gpt2")
-    absent = ["gate"] * is_gpt + ["q_norm", "k_norm"] * (arch != "qwen3")
-    block = [layer for layer in list(LAYERS)[2:-1] if layer not in absent]
+    block = ["attention_norm", "q", "k", "v"]
+    if arch == "qwen3":
+        block += ["q_norm", "k_norm"]
+    block += ["attention_out", "mlp_norm"]
+    block += ["up", "down"] if is_gpt else ["gate", "up", "down"]
     layers = [f"blocks.{n}.{layer}" for n in range(int(settings["layers"])) for layer in block]
 
-    def kinds(layer: str) -> list[str]:
-        has_bias = is_gpt or arch == "qwen2" and layer.endswith((".q", ".k", ".v"))
-        return ["weight", "bias"] if has_bias else ["weight"]
-
-    return (
-        ["tokens.weight"]
-        + ["positions.weight"] * (arch == "gpt2")
-        + [f"{layer}.{kind}" for layer in [*layers, "final_norm"] for kind in kinds(layer)]
-        + ["head.weight"] * int(settings["untied"])
-    )
+    tensors = ["tokens.weight"]
+    if arch == "gpt2":
+        tensors.append("positions.weight")
+    for layer in [*layers, "final_norm"]:
+        tensors.append(f"{layer}.weight")
+        if is_gpt or (arch == "qwen2" and layer.endswith((".q", ".k", ".v"))):
+            tensors.append(f"{layer}.bias")
+    if settings["untied"] == "1":
+        tensors.append("head.weight")
+    return tensors
 
 
 def their_name(name: str, arch: str) -> str:
@@ -193,11 +193,13 @@ def their_name(name: str, arch: str) -> str:
     if layer == "head":
         return "lm_head.weight"
     if arch == "gpt2":
-        return f"transformer.{f'h.{block[1]}.' if block else ''}{LAYERS[layer][0]}.{kind}"
+        prefix = f"transformer.h.{block[1]}" if block else "transformer"
+        return f"{prefix}.{LAYERS[layer][0]}.{kind}"
     theirs = LAYERS[layer][1]
     if arch == "gpt":
         theirs = theirs.replace("up_proj", "c_fc").replace("down_proj", "c_proj")
-    return f"model.{f'layers.{block[1]}.' if block else ''}{theirs}.{kind}"
+    prefix = f"model.layers.{block[1]}" if block else "model"
+    return f"{prefix}.{theirs}.{kind}"
 
 
 def is_transposed(name: str, arch: str, tensor: Any) -> bool:
@@ -259,9 +261,11 @@ def to_rope(settings: Settings) -> dict[str, Any]:
         rope["original_max_position_embeddings"] = int(settings["rope-length"])
     if scaling == "llama3":
         rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    for option, default in YARN.items() if scaling == "yarn" else ():
-        if (value := float(settings[yarn_flag(option)])) != default:
-            rope[option] = type(default)(value)
+    if scaling == "yarn":
+        for option, default in YARN.items():
+            value = float(settings[yarn_flag(option)])
+            if value != default:
+                rope[option] = type(default)(value)
     return rope
 
 
@@ -270,8 +274,12 @@ def from_rope(rope: dict[str, Any], length: int) -> dict[str, Any]:
     require(rope, {"low_freq_factor": (1,), "high_freq_factor": (4,)})
     scaling = rope.get("rope_type", "default").replace("default", "none")
     original = rope["original_max_position_embeddings"] if scaling in ("llama3", "yarn") else 0
-    factor = 1 if scaling == "none" else rope["factor"] or length / original
-    yarn = YARN | {key: rope[key] for key in YARN if scaling == "yarn" and rope.get(key)}
+    factor = 1.0
+    if scaling != "none":
+        factor = rope["factor"] or length / original
+    yarn = dict(YARN)
+    if scaling == "yarn":
+        yarn |= {key: rope[key] for key in YARN if rope.get(key)}
     yarn["truncate"] = bool(rope.get("truncate", True))
     if not yarn["attention_factor"] and rope.get("mscale") and rope.get("mscale_all_dim"):
         above, below = (1 + 0.1 * rope[k] * math.log(factor) for k in ("mscale", "mscale_all_dim"))
@@ -279,6 +287,12 @@ def from_rope(rope: dict[str, Any], length: int) -> dict[str, Any]:
     values = {"rope-theta": rope.get("rope_theta", 10000), "rope-factor": factor}
     values |= {"rope-length": original} | {yarn_flag(key): value for key, value in yarn.items()}
     return {flag: exact(value) for flag, value in values.items()} | {"rope-scaling": scaling}
+
+
+def config_keys(model_type: str) -> dict[str, str]:
+    """The name of each of our flags in a config of this type."""
+    column = {"gpt2": 0, "starcoder2": 1}.get(model_type, 2)
+    return {flag: keys[column] for flag, keys in FLAGS.items()}
 
 
 def to_config(settings: Settings) -> Any:
@@ -297,10 +311,9 @@ def to_config(settings: Settings) -> Any:
     was_mistral = json.loads(settings.get("hf_config", "{}")).get("model_type") == "mistral"
     if arch == "llama" and (window or was_mistral):
         kind = "mistral"
-    column = min(list(ARCHS).index(kind), 2)
     values: dict[str, Any] = {key: allowed[0] for key, allowed in FIXED[kind].items()}
-    for flag, keys in FLAGS.items():
-        values[keys[column]] = float(settings[flag]) if flag == "norm-eps" else int(settings[flag])
+    for flag, key in config_keys(kind).items():
+        values[key] = float(settings[flag]) if flag == "norm-eps" else int(settings[flag])
     values["tie_word_embeddings"] = settings["untied"] == "0"
     values["bos_token_id"] = int(settings.get("tokenizer_eot", settings.get("eot", 0)))
     values["eos_token_id"] = int(settings.get("tokenizer_eos", values["bos_token_id"]))
@@ -331,8 +344,8 @@ def from_config(config: Any) -> Settings:
     said = config.to_dict()
     require(said, {"model_type": tuple(ARCHS), "quantization_config": ("unquantized weights",)})
     kind = said["model_type"]
-    arch, column = ARCHS[kind], min(list(ARCHS).index(kind), 2)
-    values = {flag: said[keys[column]] for flag, keys in FLAGS.items()}
+    arch = ARCHS[kind]
+    values = {flag: said[key] for flag, key in config_keys(kind).items()}
     values["hidden"] = values["hidden"] or 4 * values["channels"]
     size = values["channels"] // values["heads"]
     if kind == "gpt2":

@@ -224,10 +224,9 @@ void embedding_backward(float* dtable, const floatX* dout, const int32_t* ids, R
 
 // What the loss and the accuracy need of one token's logits, in one shard of the vocabulary.
 typedef struct {
-    float lse, max;      // of the shard's logits
-    float target_logit;  // or 0 if the shard does not own the target
-    float
-        target_is_max;  // 1 if no id of the shard has a larger logit, and no lower id an equal one
+    float lse, max;       // of the shard's logits
+    float target_logit;   // or 0 if the shard does not own the target
+    float target_is_max;  // 1 if it is the shard's largest, and no lower id has an equal one
 } LogitStats;
 
 // logits is (n, width), and its first owned.count columns are the owned ids. stats is (n).

@@ -15,17 +15,12 @@ fi
 cd "$(dirname "$0")/.."
 ranks=${RANKS:-2}
 
-# Shows a command and runs it. SIGTERM or Ctrl-C asks it to save and stop, and a second one ends it.
+# Shows a command and runs it. SIGTERM or Ctrl-C asks it to save, and ends the demo.
 show() {
-    local job signal=TERM
     echo "\$ mpirun -np $ranks $*"
-    scripts/mpirun.sh "$ranks" "$@" &
-    job=$!
-    trap 'kill -$signal $job; signal=KILL' INT TERM
-    while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
-    trap - INT TERM
-    wait "$job"
-    [[ $signal == TERM ]] || exit 75
+    # shellcheck source=scripts/mpirun.sh
+    . scripts/mpirun.sh "$ranks" "$@"
+    ((!cancelled)) || exit 75
 }
 
 every_50th_step() {

@@ -1,21 +1,26 @@
 #!/usr/bin/env bash
-# mpirun for one machine of any size: scripts/mpirun.sh RANKS PROGRAM [FLAGS...]
+# mpirun for a machine of any size: scripts/mpirun.sh RANKS PROGRAM [FLAGS...]
 # It also works as root, with more ranks than cores, and in a container.
+#
+# A script that must pass its own signals on to the job runs this file with `.`. Afterwards
+# `cancelled` is 1 if a signal other than SIGUSR1 came.
 set -euo pipefail
 ranks=${1:?usage: scripts/mpirun.sh RANKS PROGRAM [FLAGS...]}
 shift
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-: "${OMPI_MCA_mpi_yield_when_idle:=1}"                # a waiting rank gives up its core
-: "${OMPI_MCA_btl_vader_single_copy_mechanism:=none}" # containers often forbid the faster way
-: "${OMPI_MCA_plm_rsh_agent:=false}"                  # there is no need for ssh
-: "${OMPI_MCA_pml:=ob1}" "${OMPI_MCA_btl:=^tcp,ofi,openib,uct,usnic}" # nor to probe for networks
+if ((${SLURM_JOB_NUM_NODES:-1} == 1)); then
+    : "${OMPI_MCA_mpi_yield_when_idle:=1}"                # a waiting rank gives up its core
+    : "${OMPI_MCA_btl_vader_single_copy_mechanism:=none}" # containers often forbid the faster way
+    : "${OMPI_MCA_plm_rsh_agent:=false}"                  # there is no need for ssh
+    : "${OMPI_MCA_pml:=ob1}" "${OMPI_MCA_btl:=^tcp,ofi,openib,uct,usnic}" # nor to look for networks
 
-# Everything talks over loopback. But mpirun still listens on one port of every interface, and
-# neither Open MPI 4 nor 5.0 has a setting against that.
-: "${OMPI_MCA_oob_tcp_if_include:=127.0.0.0/8}" "${NCCL_SOCKET_IFNAME:=lo}"
-export OMPI_MCA_mpi_yield_when_idle OMPI_MCA_btl_vader_single_copy_mechanism OMPI_MCA_pml \
-    OMPI_MCA_btl OMPI_MCA_plm_rsh_agent OMPI_MCA_oob_tcp_if_include NCCL_SOCKET_IFNAME
+    # Everything talks over loopback. But mpirun still listens on one port of every interface, and
+    # neither Open MPI 4 nor 5.0 has a setting against that.
+    : "${OMPI_MCA_oob_tcp_if_include:=127.0.0.0/8}" "${NCCL_SOCKET_IFNAME:=lo}"
+    export OMPI_MCA_mpi_yield_when_idle OMPI_MCA_btl_vader_single_copy_mechanism OMPI_MCA_pml \
+        OMPI_MCA_btl OMPI_MCA_plm_rsh_agent OMPI_MCA_oob_tcp_if_include NCCL_SOCKET_IFNAME
+fi
 
 # On SIGTERM, Ctrl-C or a closed output pipe, mpirun ends the ranks before they can save. But it
 # passes SIGUSR1 on and waits for them, so this script turns all of those into SIGUSR1.
@@ -52,11 +57,14 @@ mpirun --oversubscribe --bind-to none -np "$ranks" "$@" \
 mpirun=$(jobs -p) job=$!
 set +m
 
+cancelled=0
 on_ctrl_c=USR1 # and a second one ends the job at once
-trap 'signal=$on_ctrl_c on_ctrl_c=TERM; stop $signal' INT
-trap 'stop USR1' USR1 USR2 TERM HUP QUIT XCPU ALRM
+trap 'cancelled=1 signal=$on_ctrl_c on_ctrl_c=TERM; stop $signal' INT
+trap 'cancelled=1; stop USR1' USR2 TERM HUP QUIT XCPU ALRM
+trap 'stop USR1' USR1
 for ((interrupted = 1; interrupted; )); do # a signal also ends a wait
     interrupted=0 status=0
     wait "$job" || status=$?
 done
-exit "$status"
+trap - INT USR1 USR2 TERM HUP QUIT XCPU ALRM
+(exit "$status") # in a subshell, so that it does not end a script that has read this file

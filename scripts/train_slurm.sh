@@ -23,23 +23,15 @@ ranks=${SLURM_NTASKS:?start this with sbatch}
 # When Slurm cancels a job, mpirun gets a SIGTERM of its own. With this, version 4 lets the ranks save.
 export OMPI_MCA_odls_base_sigkill_timeout=${OMPI_MCA_odls_base_sigkill_timeout:-30}
 
-# Where Slurm has PMIx, `srun --mpi=pmix --kill-on-bad-exit` can replace mpirun.
-set -m # in a process group of its own, mpirun does not get the signals that are meant for this script
-mpirun -np "$ranks" --bind-to none "${TRAINER:-./train_gpt_cp}" \
+# Slurm sends SIGUSR1 five minutes before the limit, and the ranks then save and exit with 75. Where
+# Slurm has PMIx, `srun --mpi=pmix --kill-on-bad-exit` can replace mpirun.
+# shellcheck source=scripts/mpirun.sh
+. scripts/mpirun.sh "$ranks" "${TRAINER:-./train_gpt_cp}" \
     -e d12 -t 128K -d 512K --rope-theta 1e6 --cp "$ranks" --cp-scheme ring --ulysses 4 -z 1 \
-    -l 6e-4 -u 700 "$@" </dev/null &
-job=$! cancelled=0 status=0
-set +m
-
-# Slurm sends SIGUSR1 five minutes before the limit. mpirun passes it on, and the ranks save and exit
-# with 75.
-trap 'kill -USR1 $job' USR1
-trap 'kill -USR1 $job; cancelled=1' TERM INT HUP
-while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
-wait "$job" || status=$?
+    -l 6e-4 -u 700 "$@" </dev/null || status=$?
 
 # --requeue above only allows this. Without --resume, the new job could not continue the run.
 if ((status == 75 && !cancelled)) && [[ " $* " == *" --resume "* || " $* " == *" -y 1 "* ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
-exit $status
+exit "$status"

@@ -80,7 +80,9 @@ def processor() -> str:
 class Bench:
     def __init__(self, args: argparse.Namespace):
         self.args, self.on_cpu = args, args.device == "cpu"
-        self.precisions = ["fp32"] if args.avx2 else args.precision if self.on_cpu else ["bf16"]
+        self.precisions = args.precision if self.on_cpu else ["bf16"]
+        if args.avx2:
+            self.precisions = ["fp32"]
         self.step_precision = self.precisions[0]
         if args.avx2:
             os.environ |= dict.fromkeys(AVX2_LIMITS, "AVX2") | {"ATEN_CPU_CAPABILITY": "avx2"}
@@ -164,13 +166,17 @@ class Bench:
 
     def step(self) -> None:
         title = f"A step in {self.step_precision}: seconds, and peak MiB."
-        names = ["Ours", "Ours, -r 2", "PyTorch"] + ["torch.compile"] * (not self.args.quick)
+        names = ["Ours", "Ours, -r 2", "PyTorch"]
+        if not self.args.quick:
+            names.append("torch.compile")
         ratios = "Speed-up over the faster PyTorch", "Attention's share of our step"
         heading(title, "Model", "Tokens", *names, *ratios)
         trainer = self.program(self.step_precision, "train_gpt_cp")
 
         def steps_of(tokens: int) -> int:
-            return 3 if not self.on_cpu or tokens <= 4 * K else 2 if tokens <= 16 * K else 1
+            if not self.on_cpu or tokens <= 4 * K:
+                return 3
+            return 2 if tokens <= 16 * K else 1
 
         def run_ours(model: str, tokens: int, recompute: int) -> Figures:
             flags = f"-e {model} -t {tokens} -x {steps_of(tokens)} -r {recompute}"

@@ -130,7 +130,7 @@ def test_the_watchdog_ends_a_job_whose_cuda_calls_all_block(tmp):
 
     old = "        const bool active ="
     new = "if (watchdog.polls[0]) { watchdog.polls[0](); }" + old
-    program = mutant(tmp, "llmc/mpi.c", old, new, device="cuda", precision="bf16")
+    program = mutant(tmp, "llmc/job/watchdog.c", old, new, device="cuda", precision="bf16")
     simulate(options, program, *flags, ranks=2).faults("still waits for a stalled collective")
 
 

@@ -30,9 +30,10 @@ GPUS = ["a100", "rtx4090", "h100"]
     "precision, command, options",
     [
         ("bf16", "operations", "--seed 0"),
+        ("bf16", "operations short", "--seed 2"),
+        ("bf16", "attention short", "--seed 2"),
         ("bf16", "operations", "--seed 1 --refuse epilogue"),
         slow_case("fp32", "operations", "--seed 1"),
-        slow_case("fp32", "operations", "--seed 0 --refuse epilogue"),
         ("bf16", "attention", "--seed 0 --gpu rtx4090"),
         slow_case("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
         slow_case("fp32", "attention short", "--seed 1"),

@@ -16,6 +16,13 @@ def attention(options, words):
     return re.search(r"results: (\w+)", out)[1]
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_pipelines(seed):
+    """With two SMs, each persistent thread block takes several tiles."""
+    program = build_cuda("bf16") / "dev/tests/attention"
+    simulate(f"--gpu h100 --sms 2 --seed {seed}", program, "hopper pipelines").succeeds()
+
+
 @slow
 def test_operations():
     attention("--seed 3 --sms 3", "short")

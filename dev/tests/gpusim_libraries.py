@@ -1,8 +1,8 @@
 """The simulator against code that is not ours, and its CUDA runtime, cuBLASLt and NCCL."""
 
 import pytest
+from gpusim_simulator import WRONG, check_with_and_without_fault, program
 from harness import simulate, slow_case
-from test_simulator import WRONG, check_with_and_without_fault, program
 
 
 @pytest.mark.parametrize("name", [slow_case("cutlass"), slow_case("cub"), "instructions"])

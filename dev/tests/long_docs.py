@@ -4,8 +4,9 @@ import re
 import shutil
 
 import pytest
+from builds_docs import commands, fresh_clone, run_blocks, shell_blocks
 from harness import ROOT, build, missing_for_cuda, run
-from test_docs import PAGES, commands, fresh_clone, run_blocks, shell_blocks
+from test_docs import PAGES
 
 CAN_RUN = {
     "slow": lambda: True,

@@ -4,8 +4,8 @@ fault there when one kind of wait or fence is removed. Each program takes minute
 import re
 
 import pytest
+from gpusim_simulator import program
 from harness import simulate
-from test_simulator import program
 
 PROGRAMS = {
     "k-major": "hopper_gemm",

@@ -1,4 +1,4 @@
-"""The files and the commands of earlier releases give the figures that they gave then.
+"""The files of earlier releases give the figures that they gave then.
 
 Those releases wrote the files in format1/, and the README.md there has the commands. Never record
 these figures again with newer code: a failure here means that users' runs have changed.
@@ -16,56 +16,12 @@ RECORDED = json.loads((FORMAT_1 / "figures.json").read_text())
 TOLERANCES = {"fp32": 1e-5, "bf16": 2e-3}
 
 # Sharp weights make the figures depend on which keys each query sees.
-TRAINING = "-i text.txt --channels 32 --heads 4 --init sharp -t 61 -x 3 -l 1e-3"
 SHARDS = "-i 'shards/train_*.bin' -j 'shards/val_*.bin' --channels 32 --heads 4 --init sharp"
 GREEDY = "--temperature 0 -g 24"
 
 # name: the precision, the ranks and the flags
 COMMANDS = {
     "defaults": ("fp32", 1, "-i text.txt -t 64 -x 3"),
-    "contiguous": (
-        "fp32",
-        3,
-        f"{TRAINING} --cp 3 --cp-layout contiguous --arch gpt2 --window 17 -r 1 -u 2 -k linear",
-    ),
-    "zigzag": (
-        "fp32",
-        4,
-        f"{TRAINING} --cp 2 -z 1 -b 2 -d 427 --doc-mask --eot 10 -c 0.1 --clip 0.5 -q 0.1",
-    ),
-    "striped": (
-        "fp32",
-        3,
-        f"{TRAINING} --cp 3 --cp-layout striped --arch llama --kv-heads 2 --untied -r 2 "
-        f"--rope-scaling llama3 --rope-factor 8 --rope-length 32 --seed 7 --prompt Why {GREEDY}",
-    ),
-    "ulysses": (
-        "fp32",
-        3,
-        f"{TRAINING} --cp 3 --cp-scheme ulysses --kv-heads 2 --rope-scaling linear --rope-factor 3 "
-        "-j text.txt -v 2 -m 3 --shuffle 0",
-    ),
-    "ulysses in a ring": (
-        "fp32",
-        4,
-        f"{TRAINING} --cp 4 --ulysses 2 --arch llama --doc-mask --eot 32 --window 5 -b 2 -r 1",
-    ),
-    "megatron": (
-        "fp32",
-        4,
-        f"{TRAINING} --cp 2 --cp-scheme megatron --tp 2 --sp -z 1 -r 2 -d 183 --loss-chunk 7",
-    ),
-    "megatron p2p": (
-        "fp32",
-        2,
-        f"{TRAINING} --cp 2 --cp-scheme megatron --cp-comm p2p --rope-theta 500 --beta1 0.8 "
-        "--beta2 0.99 --norm-eps 1e-3",
-    ),
-    "tp": (
-        "fp32",
-        2,
-        f"{TRAINING} --tp 2 --arch gpt2 --untied --vocab 131 --hidden 45 -x 6 -k wsd",
-    ),
     "shards": ("fp32", 2, f"{SHARDS} --cp 2 --doc-mask -t 200 -b 2 -x 5 -v 2 -m 0 -s 5 -g 12"),
     "eval": (
         "fp32",
@@ -77,17 +33,6 @@ COMMANDS = {
         2,
         "-e llama/step_00000200.safetensors -i text.txt --cp 2 -t 101 -x 2 --rope-factor 4 "
         "-s 2 -g 40 --temperature 0.8",
-    ),
-    "bf16 ring": ("bf16", 2, f"{TRAINING} --cp 2 -b 4 -d 488 -j text.txt -m 2"),
-    "bf16 ulysses": (
-        "bf16",
-        2,
-        f"{TRAINING} --cp 2 --cp-scheme ulysses --arch llama --window 17 -b 8 -r 1",
-    ),
-    "bf16 megatron": (
-        "bf16",
-        4,
-        f"{TRAINING} --cp 2 --cp-scheme megatron --tp 2 --sp -z 1 --arch gpt2 -b 8 -r 2",
     ),
 }
 

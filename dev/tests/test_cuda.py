@@ -13,18 +13,6 @@ def train(options, *flags, precision="bf16", **run_options):
     return simulate(options, build_cuda(precision) / "train_gpt_cp", *flags, **run_options)
 
 
-@pytest.mark.parametrize("name", ["operations", "attention"])
-def test_operations(name):
-    simulate("--seed 2", build_cuda("bf16") / "dev/tests" / name, "short").succeeds()
-
-
-@pytest.mark.parametrize("seed", [0, 1])
-def test_hopper_pipelines(seed):
-    """With two SMs, each persistent thread block takes several tiles."""
-    program = build_cuda("bf16") / "dev/tests/attention"
-    simulate(f"--gpu h100 --sms 2 --seed {seed}", program, "hopper pipelines").succeeds()
-
-
 @pytest.mark.parametrize("scheme", ["ring", "ulysses", "megatron", "balanced"])
 def test_gradients(scheme):
     flags = f"-t 256 --layers 1 --heads 4 --cp 2 --cp-scheme {scheme} --tp 2 --sp -z 1"

@@ -22,7 +22,7 @@ from harness import (
     words_of,
 )
 
-FOREVER = "-t 32 -d 128 -x 100000000 -k constant -u 0 -v 0 -m 1"  # no default depends on -x
+FOREVER = "-t 32 -d 128 -x 100000000 -k constant -u 0"  # no default depends on -x
 
 
 @contextlib.contextmanager

@@ -272,7 +272,7 @@ def test_impossible_setting(tmp, ranks, flags, phrases):
         ("-e d13", "d12"),
         ("--sp", "--tp"),
         ("--cp-comm p2p", "megatron"),
-        ("--cp-scheme megatron --cp-layout striped", "always zigzag"),
+        ("--cp-scheme megatron --cp-layout striped", "needs --cp-scheme ring"),
         ("--eot 1", "--doc-mask"),
         ("--doc-mask --eot 256", "below 256"),
         ("--arch gpt2 --rope-theta 5", "learns its positions"),

@@ -133,7 +133,7 @@ static void choose_optimizer(Config* c, bool fine_tunes) {
 static void choose_validation(Config* c, int64_t val_sequences) {
     enum { STEPS_PER_BATCH = 7, MOST_BATCHES = 20 };
     OutputConfig* out = &c->output;
-    const int64_t steps = max64(c->optimizer.steps, 0);
+    const int64_t steps = c->data.val ? max64(c->optimizer.steps, 0) : 0;
     if (out->val_batches == UNSET && c->eval) {
         out->val_batches = 0;
     } else if (out->val_batches == UNSET) {
