@@ -154,7 +154,7 @@ def read_messages(value: Any, where: str, role_of_text: str = "") -> list[Messag
 
 
 def take_is_trained(message: Message, where: str) -> bool:
-    is_trained = message["role"] == "assistant"
+    is_trained: bool = message["role"] == "assistant"
     for key in LOSS_KEYS.keys() & message.keys():
         value = message.pop(key)
         said = truth(value)
@@ -232,10 +232,10 @@ def read_conversation(row: dict[str, Any], field: str, where: str) -> Conversati
     trained = [take_is_trained(message, where) for message in messages]
     trained[len(history) : len(history) + len(context)] = [False] * len(context)
     for key in ("system", "system_prompt"):
-        if isinstance(row.get(key), str) and row[key]:
-            if not any(message["role"] == "system" for message in messages):
-                messages.insert(0, {"role": "system", "content": row.pop(key)})
-                trained.insert(0, False)
+        has_system = any(message["role"] == "system" for message in messages)
+        if isinstance(row.get(key), str) and row[key] and not has_system:
+            messages.insert(0, {"role": "system", "content": row.pop(key)})
+            trained.insert(0, False)
 
     answers = [i for i, is_trained in enumerate(trained) if is_trained]
     chat = Conversation(messages, answers, take_variables(row, where))
@@ -294,8 +294,9 @@ def read_content(row: dict[str, Any], field: str, is_known: bool, where: str) ->
 
 
 def no_text(row: dict[str, Any], field: str, where: str) -> Problem:
+    fields = ", ".join(row)
     return Problem(
-        f"{where} has no text in '{field}'; its fields are {', '.join(row)}: choose one with --field"
+        f"{where} has no text in '{field}'; its fields are {fields}: choose one with --field"
     )
 
 
@@ -331,7 +332,8 @@ class RowReader:
             others = [k for k, v in row.items() if k != self.guess and isinstance(v, str)] + filled
             if others:
                 raise Problem(
-                    f"{where} has '{others[0]}', but the first has only '{self.guess}'; give --field"
+                    f"{where} has '{others[0]}', but the first has only '{self.guess}'; "
+                    "give --field"
                 )
         return self.guess or (filled or known or ["text"])[0]
 

@@ -93,8 +93,9 @@ class Sources:
             return render(chat, self.template, where)
         if not chat.has_plain_form:
             raise Problem(
-                f"{where} is a conversation, but the tokenizer '{self.vocabulary.name}' has no chat "
-                "template; use an instruction-tuned model's tokenizer, or give --chat-template FILE"
+                f"{where} is a conversation, but the tokenizer '{self.vocabulary.name}' has no "
+                "chat template; use an instruction-tuned model's tokenizer, or give "
+                "--chat-template FILE"
             )
         self.template.protect(chat, self.args.special_as_text, where)
         prompt, answer = (message["content"] for message in chat.messages)

@@ -104,7 +104,7 @@ def open_state(paths: list[Path], prefix: str) -> dict[str, tuple[Tensors, str]]
 
 
 def read_state(source: str, config: transformers.PreTrainedConfig, settings: Settings) -> Tensors:
-    """Also settles whether the output layer is tied: as in `transformers`, it is not if it differs."""
+    """As in `transformers`, an output layer that differs from the embedding becomes untied."""
 
     def load(name: str) -> torch.Tensor:
         file, its_name = places[name]

@@ -57,10 +57,21 @@ mpirun --oversubscribe --bind-to none -np "$ranks" "$@" \
 mpirun=$(jobs -p) job=$!
 set +m
 
+cancel() {
+    # shellcheck disable=SC2034 # it is for a script that has read this file
+    cancelled=1
+    stop "$1"
+}
+
+# A second Ctrl-C ends the job at once.
+interrupt() {
+    trap 'cancel TERM' INT
+    cancel USR1
+}
+
 cancelled=0
-on_ctrl_c=USR1 # and a second one ends the job at once
-trap 'cancelled=1 signal=$on_ctrl_c on_ctrl_c=TERM; stop $signal' INT
-trap 'cancelled=1; stop USR1' USR2 TERM HUP QUIT XCPU ALRM
+trap interrupt INT
+trap 'cancel USR1' USR2 TERM HUP QUIT XCPU ALRM
 trap 'stop USR1' USR1
 for ((interrupted = 1; interrupted; )); do # a signal also ends a wait
     interrupted=0 status=0

@@ -1,4 +1,4 @@
-"""The tokenizer, template and stop token of training come back with the model, and so do its files."""
+"""An export has the model's files, and the tokenizer, template and stop token of training."""
 
 import json
 import shutil

@@ -41,7 +41,8 @@ MOVES_SYSTEM = (
 THINKS = "{% set last = namespace(at=0) %}{% for m in messages %}{% if m.role == 'user' %}"
 THINKS += "{% set last.at = loop.index %}{% endif %}{% endfor %}" + OBJECT_CALLS.replace(
     ":{{ m.content }}",
-    ":{% if m.role == 'assistant' and loop.index > last.at and (loop.last or m.reasoning_content) %}"
+    ":{% if m.role == 'assistant' and loop.index > last.at"
+    " and (loop.last or m.reasoning_content) %}"
     "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
 ).replace("A:{%", "A:{% if enable_thinking is false %}<think></think>{% endif %}{%")
 NUMBERED = SIMPLE.replace("{{ m.role[0]", "{{ loop.index if m.role == 'user' }}{{ m.role[0]")
