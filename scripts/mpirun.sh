@@ -58,7 +58,6 @@ mpirun=$(jobs -p) job=$!
 set +m
 
 cancel() {
-    # shellcheck disable=SC2034 # it is for a script that has read this file
     cancelled=1
     stop "$1"
 }
@@ -69,7 +68,7 @@ interrupt() {
     cancel USR1
 }
 
-cancelled=0
+export cancelled=0
 trap interrupt INT
 trap 'cancel USR1' USR2 TERM HUP QUIT XCPU ALRM
 trap 'stop USR1' USR1
