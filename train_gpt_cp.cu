@@ -17,6 +17,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#include "llmc/offload.h"
 #include "llmc/run/run.h"
 #ifdef __cplusplus
 }
@@ -115,6 +116,7 @@ typedef struct {
     Weights weights;
     Activations acts;
     ContextParallel cp;
+    Offload offload;
 
     int64_t N, C, F;
     int64_t loss_chunk, mlp_chunk;  // the tokens that the loss and the MLP process at a time
@@ -122,8 +124,9 @@ typedef struct {
     double rope_scale;  // YaRN multiplies Q and K by it
 
     char* memory;              // the one device allocation
+    int64_t persistent_bytes;  // at its start; the rest is for the temporary buffers
+    char* pinned_memory;       // the one allocation on the host, for --offload
     int64_t x_bytes;           // the size of floatX; --plan may count with another build's
-    int64_t persistent_bytes;  // at its start; the rest is for the temporaries of either pass
     ModelSize size;
     Batch batch;             // the whole micro-batch, on the host
     double attention_flops;  // of this rank in this step
@@ -366,11 +369,13 @@ static const floatX* gpt_forward(GPT* gpt) {
     for (int64_t l = 0; l < gpt->config->layers; l++) {
         const BlockWeights* w = &weights->blocks[l];
         const BlockActivations* a = &acts->blocks[l];
+        offload_forward_wait(&gpt->offload, l);  // with ZeRO-3 or offloading, for this block
 
         // The attention sublayer.
         const floatX* x =
             add_and_norm_forward(gpt, &a->attention_norm, residual, branch, w->attention_norm);
         residual = a->attention_norm.residual;
+        offload_forward_swap(&gpt->offload, l);  // the next block is fetched while this one runs
         self_attention_forward(gpt, branch, x, a, w);
 
         // The MLP sublayer.
@@ -429,10 +434,13 @@ static void gpt_loss(const GPT* gpt, floatX* dx, const floatX* x, float scale) {
 }
 
 // In the last micro-batch of a step, a block's gradients are complete when the block is done. Their
-// sum over the ranks starts then, and overlaps the backward pass of the earlier blocks.
+// sum over the ranks starts then, and overlaps the backward pass of the earlier blocks. A block
+// that is fetched has its gradients summed when it is put away.
 static void reduce_grads(GPT* gpt, const Tensor* any_in_bucket, bool last_micro_batch) {
-    if (last_micro_batch) {
-        optimizer_reduce_grads(&gpt->params, any_in_bucket->bucket);
+    Bucket* bucket = any_in_bucket->bucket;
+    if (last_micro_batch && !bucket->is_fetched) {
+        optimizer_sum_over_tp(&gpt->params, bucket);
+        optimizer_sum_over_replicas(&gpt->params, bucket);
     }
 }
 
@@ -451,6 +459,7 @@ static void gpt_backward(GPT* gpt, floatX* dx, bool last_micro_batch) {
         const BlockWeights* w = &weights->blocks[l];
         const BlockActivations* a = &acts->blocks[l];
         const floatX* x;
+        offload_backward_wait(&gpt->offload, l);
 
         // The MLP sublayer. If its input was not saved, it is recomputed from attention's output.
         if (gpt->saved.mlp_input) {
@@ -460,6 +469,7 @@ static void gpt_backward(GPT* gpt, floatX* dx, bool last_micro_batch) {
             x = add_and_norm_forward(gpt, &a->mlp_norm, a->attention_norm.residual, acts->branch,
                                      w->mlp_norm);
         }
+        offload_backward_swap(&gpt->offload, l, last_micro_batch);
         mlp_backward(gpt, dx, dbranch, x, a, w);
         dbranch = add_and_norm_backward(gpt, dresidual, dx, &a->mlp_norm, w->mlp_norm);
 
@@ -478,6 +488,7 @@ static void gpt_backward(GPT* gpt, floatX* dx, bool last_micro_batch) {
         embedding_backward(table->grad, dbranch, acts->positions, table->owned, gpt->N, gpt->C);
     }
     reduce_grads(gpt, weights->tokens, last_micro_batch);
+    offload_backward_finish(&gpt->offload, last_micro_batch);
 }
 
 // =============================================================================================
@@ -540,7 +551,7 @@ static void add_weights(GPT* gpt) {
     const bool qkv_bias = c->has.qkv_bias;
     Weights* w = &gpt->weights;
 
-    params_add_bucket(&gpt->params);
+    params_add_bucket(&gpt->params, NOT_A_BLOCK);
     const Layer tokens = add_table(gpt, "tokens", c->vocab);
     w->tokens = tokens.weight;
     if (c->has.learned_positions) {
@@ -550,7 +561,7 @@ static void add_weights(GPT* gpt) {
     for (int64_t l = 0; l < c->layers; l++) {
         BlockWeights* b = &w->blocks[l];
         char* block = text_format("blocks.%ld.", l);
-        params_add_bucket(&gpt->params);
+        gpt->offload.blocks[l].bucket = params_add_bucket(&gpt->params, l);
         b->attention_norm = add_norm(gpt, block, "attention_norm");
         b->qkv = add_layer(gpt, block, "q", Q, C, COLUMN_PARALLEL, init.qk, qkv_bias);
         stack(&b->qkv, add_layer(gpt, block, "k", KV, C, COLUMN_PARALLEL, init.qk, qkv_bias));
@@ -571,66 +582,88 @@ static void add_weights(GPT* gpt) {
         b->down = add_layer(gpt, block, "down", C, F, ROW_PARALLEL, init.residual, bias);
         free(block);
     }
-    params_add_bucket(&gpt->params);
+    params_add_bucket(&gpt->params, NOT_A_BLOCK);
     w->final_norm = add_norm(gpt, "", "final_norm");
     w->head = c->untied ? add_table(gpt, "head", c->vocab) : tokens;
     gpt->F = w->blocks->down.weight->cols;
 }
 
-static void allocate_norm_input(const GPT* gpt, NormActivations* norm, Arena* arena) {
-    norm->residual = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
-    norm->stats = ALLOC(arena, float, gpt->norm.tokens * 2);
+static void allocate_norm_input(const GPT* gpt, NormActivations* norm, Arena* arena, int when) {
+    norm->residual = ALLOC_X(arena, when, gpt->norm.tokens * gpt->C);
+    norm->stats = ALLOC(arena, when, float, gpt->norm.tokens * 2);
 }
 
 static void allocate_head_norm(const GPT* gpt, NormActivations* norm, int heads, Arena* arena) {
     const int64_t rows = gpt->config->has.qk_norm ? gpt->N * heads : 0;
-    norm->residual = ALLOC_X(arena, rows * gpt->config->head_size);
-    norm->stats = ALLOC(arena, float, rows * 2);
+    norm->residual = ALLOC_X(arena, PERSISTENT, rows * gpt->config->head_size);
+    norm->stats = ALLOC(arena, PERSISTENT, float, rows * 2);
 }
 
-// A block has its own buffers for what it saves. For the rest it uses those of block 0, and for the
-// norms' outputs that of the final norm.
-static void allocate_block(GPT* gpt, int64_t l, Arena* arena) {
+// With `own`, allocates what a block saves. Without it, allocates the rest, which all blocks share.
+static void allocate_block(const GPT* gpt, BlockActivations* a, bool own, Arena* arena) {
     const Saved saved = gpt->saved;
-    const BlockWeights* w = &gpt->weights.blocks[l];
-    BlockActivations* a = &gpt->acts.blocks[l];
-    *a = gpt->acts.blocks[0];
-    a->attention_norm.out = gpt->acts.final_norm.out;
-    a->mlp_norm.out = gpt->acts.final_norm.out;
-    if (l == 0 || saved.input) {
-        allocate_norm_input(gpt, &a->attention_norm, arena);
+    const int mlp_when = own ? PERSISTENT : LAYERS;  // attention can reuse what the MLP shares
+    if (saved.input == own) {
+        allocate_norm_input(gpt, &a->attention_norm, arena, PERSISTENT);
     }
-    if (l == 0 || saved.attended) {
+    if (saved.attended == own) {
         cp_allocate_lse(&gpt->cp, &a->attention, arena);
-        a->attended = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
+        a->attended = ALLOC_X(arena, PERSISTENT, gpt->N * q_width(&gpt->cp.projected));
     }
-    if (l == 0 || saved.qkv) {
+    if (saved.qkv == own) {
         cp_allocate_qkv(&gpt->cp, &a->attention, arena);
         allocate_head_norm(gpt, &a->q_norm, gpt->cp.projected.heads, arena);
         allocate_head_norm(gpt, &a->k_norm, gpt->cp.projected.kv_heads, arena);
     }
-    if (l == 0 && gpt->config->has.qk_norm) {
-        a->q_norm.out = ALLOC_X(arena, gpt->N * q_width(&gpt->cp.projected));
-        a->k_norm.out = a->q_norm.out;
+    if (saved.mlp_input == own) {
+        allocate_norm_input(gpt, &a->mlp_norm, arena, mlp_when);
     }
-    if (l == 0 || saved.mlp_input) {
-        allocate_norm_input(gpt, &a->mlp_norm, arena);
+    if (saved.mlp_up == own) {
+        a->up = ALLOC_X(arena, mlp_when, gpt->mlp_chunk * gpt->weights.blocks->up.outputs);
     }
-    if (l == 0 || saved.mlp_up) {
-        a->up = ALLOC_X(arena, gpt->mlp_chunk * w->up.outputs);
+    if (saved.mlp_hidden == own) {
+        a->hidden = ALLOC_X(arena, mlp_when, gpt->mlp_chunk * gpt->F);
     }
-    if (l == 0 || saved.mlp_hidden) {
-        a->hidden = ALLOC_X(arena, gpt->mlp_chunk * gpt->F);
-    }
-    if (saved.norm_outputs) {
-        a->attention_norm.out = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
-        a->mlp_norm.out = ALLOC_X(arena, gpt->norm.tokens * gpt->C);
+    if (saved.norm_outputs && own) {
+        a->attention_norm.out = ALLOC_X(arena, PERSISTENT, gpt->norm.tokens * gpt->C);
+        a->mlp_norm.out = ALLOC_X(arena, PERSISTENT, gpt->norm.tokens * gpt->C);
     }
 }
 
-// Divides gpt->memory into all the buffers of a run, for micro-batches of this shape. While there
-// is no memory yet, it only counts. Returns the arenas, for their sizes.
-static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
+// With --offload, the even blocks save into the buffers of block 0, and the odd ones into those of
+// block 1. The last two blocks stay there until the backward pass, and the others go to the host.
+static void allocate_blocks(GPT* gpt, Arena* arena) {
+    const int64_t layers = gpt->config->layers;
+    const int64_t q_count = gpt->N * q_width(&gpt->cp.projected);
+    const bool offloads = gpt->parallel->offload != OFFLOAD_NONE;
+    BlockActivations* blocks = gpt->acts.blocks;
+    Offload* offload = &gpt->offload;
+
+    BlockActivations shared = {{0}};
+    shared.attention_norm.out = gpt->acts.final_norm.out;
+    shared.mlp_norm.out = gpt->acts.final_norm.out;
+    shared.q_norm.out = ALLOC_X(arena, LAYERS, gpt->config->has.qk_norm ? q_count : 0);
+    shared.k_norm.out = shared.q_norm.out;
+    allocate_block(gpt, &shared, false, arena);
+
+    for (int64_t l = 0; l < layers; l++) {
+        if (offloads && l >= 2) {
+            blocks[l] = blocks[l - 2];
+        } else {
+            const int64_t used_before = arena_used(arena, PERSISTENT);
+            blocks[l] = shared;
+            allocate_block(gpt, &blocks[l], true, arena);
+            offload->saved_bytes = arena_used(arena, PERSISTENT) - used_before;
+        }
+        const int64_t host_bytes = offloads && l < layers - 2 ? offload->saved_bytes : 0;
+        offload->blocks[l].saved = (char*)blocks[l].attention_norm.residual;  // which comes first
+        offload->blocks[l].saved_on_host = ALLOC(arena, ON_HOST, char, host_bytes);
+    }
+}
+
+// Divides the memory into all the buffers of a run, for micro-batches of this shape. While there is
+// no memory yet, it only counts. Returns the arena, for its sizes.
+static Arena lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     const ParallelConfig* p = gpt->parallel;
     const int sp = p->sp ? (int)p->tp : 1;
     const LayoutKind kind = parallel_layout_kind(p);
@@ -646,46 +679,47 @@ static Arenas lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     const int64_t N = gpt->N;
     const int64_t S = gpt->norm.tokens;
     const int64_t C = gpt->C;
+    const int64_t Q = q_width(&gpt->cp.projected);
     const int64_t rope_size = gpt->config->has.learned_positions ? 0 : gpt->config->head_size;
-    char* shared = gpt->memory ? gpt->memory + gpt->persistent_bytes : NULL;
-    Arenas memory = {{gpt->memory, 0, gpt->x_bytes},
-                     {shared, 0, gpt->x_bytes},
-                     {gpt->params.training ? shared : NULL, 0, gpt->x_bytes}};
-    Arena* persistent = &memory.persistent;
-    Arena* backward = &memory.backward;
+    char* temporary = gpt->memory ? gpt->memory + gpt->persistent_bytes : NULL;
+    const int skipped = gpt->params.training ? 0 : BACKWARD | UPDATE;
+    Arena memory = {gpt->memory, temporary, gpt->pinned_memory, gpt->x_bytes, skipped};
+    Arena* arena = &memory;
     Activations* a = &gpt->acts;
 
     // These come first, so they keep their contents when the shape of the micro-batch changes.
-    params_allocate(&gpt->params, persistent);
-    gpt->size.parameter_bytes = persistent->used;
-    a->totals = ALLOC(persistent, Totals, 1);
-    a->rope_frequencies = ALLOC(persistent, double, rope_size / 2);
+    params_allocate(&gpt->params, arena);
+    gpt->size.parameter_bytes = arena_used(arena, PERSISTENT);
+    a->totals = ALLOC(arena, PERSISTENT, Totals, 1);
+    a->rope_frequencies = ALLOC(arena, PERSISTENT, double, rope_size / 2);
 
-    a->inputs = ALLOC(persistent, int32_t, N);
-    a->targets = ALLOC(persistent, int32_t, N);
-    // With RoPE the backward pass needs only the angles, so the positions are temporary.
-    a->positions = ALLOC(rope_size ? &memory.forward : persistent, int32_t, N);
-    a->rope_angles = ALLOC(persistent, float, (N * rope_size));
-    cp_allocate(&gpt->cp, &memory);
-    allocate_norm_input(gpt, &a->final_norm, persistent);
-    a->final_norm.out = ALLOC_X(persistent, S * C);
-    for (int64_t l = 0; l < gpt->config->layers; l++) {
-        allocate_block(gpt, l, persistent);
-    }
-    a->branch = ALLOC_X(persistent, N * C);
-    a->gathered = ALLOC_X(persistent, p->sp ? N * C : 0);
-    a->logits = ALLOC_X(&memory.forward, gpt->loss_chunk * gpt->weights.head.outputs);
-    a->logit_stats = ALLOC(&memory.forward, LogitStats, p->tp * gpt->loss_chunk);
-    a->losses = ALLOC(persistent, float, N);
-    a->correct = ALLOC(&memory.forward, float, N);
-    a->dx = ALLOC_X(persistent, gpt->params.training ? N * C : 0);  // the loss writes it
+    a->inputs = ALLOC(arena, PERSISTENT, int32_t, N);
+    a->targets = ALLOC(arena, PERSISTENT, int32_t, N);
+    a->positions = ALLOC(arena, PERSISTENT, int32_t, N);
+    a->rope_angles = ALLOC(arena, PERSISTENT, float, (N * rope_size));
+    a->final_norm.out = ALLOC_X(arena, PERSISTENT, S * C);
+    a->gathered = ALLOC_X(arena, PERSISTENT, p->sp ? N * C : 0);
+    a->losses = ALLOC(arena, PERSISTENT, float, N);
 
-    a->dgathered = ALLOC_X(backward, p->sp ? N * C : 0);
-    a->dresidual = ALLOC_X(backward, S * C);
-    a->dattended = ALLOC_X(backward, N * q_width(&gpt->cp.projected));
-    a->dqkv = ALLOC_X(backward, N * qkv_width(&gpt->cp.projected));
-    a->dheads = ALLOC_X(backward, gpt->config->has.qk_norm ? N * q_width(&gpt->cp.projected) : 0);
-    a->dhidden = ALLOC_X(backward, gpt->mlp_chunk * gpt->F);
+    a->logits = ALLOC_X(arena, LOSS, gpt->loss_chunk * gpt->weights.head.outputs);
+    a->logit_stats = ALLOC(arena, LOSS, LogitStats, p->tp * gpt->loss_chunk);
+    a->correct = ALLOC(arena, LOSS, float, N);
+
+    // Attention's backward pass needs the most, so its buffers come next and leave no gaps.
+    a->dresidual = ALLOC_X(arena, BACKWARD, S * C);
+    a->dattended = ALLOC_X(arena, BACKWARD, N * Q);
+    a->dqkv = ALLOC_X(arena, BACKWARD, N * qkv_width(&gpt->cp.projected));
+    cp_allocate(&gpt->cp, arena);
+
+    a->dgathered = ALLOC_X(arena, LAYERS_BACKWARD, p->sp ? N * C : 0);
+    a->dheads = ALLOC_X(arena, LAYERS_BACKWARD, gpt->config->has.qk_norm ? N * Q : 0);
+    a->dhidden = ALLOC_X(arena, LAYERS_BACKWARD, gpt->mlp_chunk * gpt->F);
+    a->branch = ALLOC_X(arena, LAYERS, N * C);
+    allocate_blocks(gpt, arena);
+
+    // These go from the layers through the loss, and back.
+    allocate_norm_input(gpt, &a->final_norm, arena, LAYERS | LOSS);
+    a->dx = ALLOC_X(arena, LOSS | LAYERS_BACKWARD, gpt->params.training ? N * C : 0);
     return memory;
 }
 
@@ -707,7 +741,8 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     const ModelConfig* c = &config->model;
     const ParallelConfig* p = &config->parallel;
     const NormShape norm = {0, c->channels, !c->has.rms_norm, (float)c->norm_eps};
-    const Params params = {mesh, p->sp != 0, p->zero != 0, !config->eval};
+    const Params params = {mesh, p->sp != 0, (int)p->zero, p->offload == OFFLOAD_ALL,
+                           !config->eval};
     memset(gpt, 0, sizeof *gpt);
     gpt->config = c;
     gpt->parallel = p;
@@ -726,13 +761,18 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->cp.projected.head_size = (int)c->head_size;
     gpt->cp.projected.group = (int)(c->heads / c->kv_heads);
     gpt->acts.blocks = HOST_ALLOC(BlockActivations, c->layers);
+    gpt->offload.params = &gpt->params;
+    gpt->offload.layers = c->layers;
+    gpt->offload.blocks = HOST_ALLOC(OffloadBlock, c->layers);
     add_weights(gpt);
 
-    const Arenas memory = lay_out_memory(gpt, config->data.batch, config->data.seq_len);
-    const int64_t shared_bytes =
-        max64(memory.forward.used, config->eval ? 0 : memory.backward.used);
-    gpt->persistent_bytes = memory.persistent.used;
-    gpt->size.activation_bytes = gpt->persistent_bytes - gpt->size.parameter_bytes + shared_bytes;
+    const Arena arena = lay_out_memory(gpt, config->data.batch, config->data.seq_len);
+    gpt->persistent_bytes = arena_used(&arena, PERSISTENT);
+    gpt->size.activation_bytes =
+        gpt->persistent_bytes - gpt->size.parameter_bytes + arena_used(&arena, ANY_PHASE);
+    gpt->size.host_bytes = arena_used(&arena, ON_HOST);
+    gpt->size.block_saved_bytes = gpt->offload.saved_bytes;
+    gpt->size.block_parameters = gpt->offload.blocks->bucket->size;
     gpt->size.parameters = params_count(&gpt->params);
     gpt->size.flops_per_token = flops_per_token(gpt);
     gpt->size.layout = gpt->cp.layout;
@@ -747,11 +787,15 @@ static void gpt_free(GPT* gpt) {
     if (gpt->memory) {
         device_free(gpt->memory);
     }
+    if (gpt->pinned_memory) {
+        device_free_pinned(gpt->pinned_memory);
+    }
     params_free(&gpt->params);
     cp_free(&gpt->cp);
     batch_free(&gpt->batch);
     free(gpt->weights.blocks);
     free(gpt->acts.blocks);
+    free(gpt->offload.blocks);
 }
 
 static ModelSize gpt_measure(const Config* config, Mesh* mesh) {
@@ -812,10 +856,13 @@ static void set_up_rope(GPT* gpt) {
     device_upload(gpt->acts.rope_frequencies, frequencies, pairs * (int64_t)sizeof(double));
 }
 
-// All of a run's device memory is allocated here, once.
+// All of a run's memory for tensors is allocated here, once.
 static void gpt_allocate(GPT* gpt, const Config* config, const Machine* machine) {
     const int64_t bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
-    plan_check_fit(config, machine, gpt_measure, bytes);
+    plan_check_fit(config, machine, gpt_measure, &gpt->size);
+    if (gpt->size.host_bytes > 0) {
+        gpt->pinned_memory = (char*)device_alloc_pinned(gpt->size.host_bytes);
+    }
     gpt->memory = (char*)device_alloc(bytes);
     device_fill(gpt->memory, 0xff, bytes);  // NaN, so that a read of unwritten memory shows
     gpt_set_batch_shape(gpt, config->data.batch, config->data.seq_len);
@@ -844,6 +891,7 @@ static void upload_batch(GPT* gpt, bool with_backward) {
     const Batch* batch = &gpt->batch;
     const Mask mask = {batch->document_start, gpt->config->window};
     const int64_t pairs = cp_load_batch(&gpt->cp, mask);
+    gpt->offload.has_backward = with_backward;
 
     const int64_t N = gpt->N;
     const int32_t length = (int32_t)batch->length;
@@ -944,6 +992,7 @@ static void update_weights(Run* run, GPT* gpt) {
     trace_phase("update");
     optimizer_step(&gpt->params, &run->config.optimizer, run->step,
                    &gpt->acts.totals->grad_squares);
+    offload_forget_weights(&gpt->offload);
     trace_phase(NULL);
 }
 
@@ -977,6 +1026,7 @@ static void train_step(Run* run, GPT* gpt) {
     result.cp_work = gpt->cp_work;
     result.cp_bytes = run->mesh.ring.bytes_sent + run->mesh.ulysses.bytes_sent;
     result.allocated_bytes = gpt->size.parameter_bytes + gpt->size.activation_bytes;
+    result.host_bytes = gpt->size.host_bytes;
     report_step(run, &result);
 }
 

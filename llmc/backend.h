@@ -11,7 +11,7 @@
 // - Arithmetic is fp32 or better, and every result has the same bits on every run.
 #pragma once
 
-#include "common.h"
+#include "arena.h"
 
 // ---------------------------------------------------------------------------------------------
 // Starting and stopping
@@ -53,20 +53,32 @@ DeviceInfo device_info(void);
 // Names the work that follows, for a profiler. NULL only ends the previous name.
 void device_name_phase(const char* name);
 
+// Each stream runs its own work in order: the operations, the collectives, and device_start_copy.
+typedef enum { STREAM_COMPUTE, STREAM_TRANSFERS, STREAM_COPIES, STREAMS } Stream;
+
 // Sets *host to the now_seconds() at which the stream finishes the work queued so far. The value
 // is ready after the next device_wait.
-typedef enum { STREAM_COMPUTE, STREAM_TRANSFERS, STREAMS } Stream;
 void device_timestamp(double* host, Stream stream);
 
 int64_t device_bytes_available(void);  // to this rank
 void* device_alloc(int64_t bytes);     // 256-byte aligned, and not cleared
 void device_free(void* memory);
 
+// Pinned memory is host memory that the device can copy to and from while it computes. The
+// functions of this section accept it as device memory, but the operations do not.
+void* device_alloc_pinned(int64_t bytes);
+void device_free_pinned(void* memory);
+
 void device_upload(void* dst, const void* host, int64_t bytes);    // `host` can be reused at once
 void device_download(void* host, const void* src, int64_t bytes);  // includes a device_wait
 void device_wait(void);
 void device_fill(void* dst, int byte, int64_t bytes);
 void device_copy(void* dst, const void* src, int64_t bytes);
+
+// This copy starts after the operations queued so far, and overlaps the later ones. Returns an id
+// for a stream to wait for, or 0 if the copy has finished.
+int64_t device_start_copy(void* dst, const void* src, int64_t bytes);
+void device_wait_for_copy(Stream stream, int64_t id);
 
 // Some columns of a matrix of floatX or float. Its rows are `pitch` elements apart.
 typedef struct {

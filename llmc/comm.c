@@ -188,10 +188,25 @@ Transfer comm_all_reduce(Group* group, void* buffer, int64_t count, DType type) 
     return collective(group, ALL_REDUCE, buffer, count, type);
 }
 
+Transfer comm_copy(const char* name, void* dst, const void* src, int64_t bytes) {
+    trace_begin(STREAM_COPIES, name, "\"bytes\":%ld", bytes);
+    const Transfer copy = {device_start_copy(dst, src, bytes), true};
+    trace_end(STREAM_COPIES);
+    return copy;
+}
+
+void comm_wait_on(Stream stream, Transfer transfer) {
+    if (transfer.id != 0 && transfer.is_copy) {
+        device_wait_for_copy(stream, transfer.id);
+    } else if (transfer.id != 0) {
+        transport->wait(stream, transfer);
+    }
+}
+
 void comm_wait(Transfer transfer) {
     if (transfer.id != 0) {
         trace_begin(STREAM_COMPUTE, "wait", NULL);
-        transport->wait(transfer);
+        comm_wait_on(STREAM_COMPUTE, transfer);
         trace_end(STREAM_COMPUTE);
     }
 }

@@ -76,6 +76,7 @@ void mesh_disconnect(void);
 
 typedef struct {
     int64_t id;  // 0 if there is nothing to wait for
+    bool is_copy;
 } Transfer;
 
 // Sends to the next rank of the ring, and receives from the previous one.
@@ -104,8 +105,13 @@ MUST_USE Transfer comm_reduce_scatter(Group* group, void* buffer, int64_t count,
 // In place. Every rank gets the same bits.
 MUST_USE Transfer comm_all_reduce(Group* group, void* buffer, int64_t count, DType type);
 
-// Device work that is queued from now on starts after this transfer has finished.
+// Within this rank: between the device and pinned memory, or on the device. Copies run in order.
+MUST_USE Transfer comm_copy(const char* name, void* dst, const void* src, int64_t bytes);
+
+// Device work that is queued from now on starts after this transfer has finished. The second
+// makes only the later collectives wait, or only the later copies.
 void comm_wait(Transfer transfer);
+void comm_wait_on(Stream stream, Transfer transfer);
 
 // The library that moves the bytes, for groups of two or more ranks.
 typedef enum { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE } Collective;
@@ -116,7 +122,7 @@ typedef struct {
     Transfer (*exchange)(const Group* group, const Message* messages, int count);
     Transfer (*collective)(const Group* group, Collective kind, void* buffer, int64_t count,
                            DType type);
-    void (*wait)(Transfer transfer);
+    void (*wait)(Stream stream, Transfer transfer);
 } Transport;
 
 // The back end chooses it, after device_start. It is asked only if the job has several ranks.

@@ -98,6 +98,15 @@ void* host_resize(void* memory, int64_t bytes) {
     return check_memory(realloc(memory, max64(bytes, 1)), bytes);
 }
 
+// The two files are those of cgroup v2 and v1.
+int64_t host_memory_bytes(void) {
+    const double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    double limits[2] = {machine, machine};
+    read_numbers(&limits[0], 1, "/sys/fs/cgroup/memory.max");
+    read_numbers(&limits[1], 1, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
+    return (int64_t)fmin(machine, fmin(limits[0], limits[1]));
+}
+
 // ---------------------------------------------------------------------------------------------
 // Text
 

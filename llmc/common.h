@@ -81,6 +81,12 @@ static inline int64_t max64(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
+static inline Range intersect(Range a, Range b) {
+    const int64_t first = max64(a.first, b.first);
+    const Range both = {first, max64(0, min64(a.first + a.count, b.first + b.count) - first)};
+    return both;
+}
+
 static inline int64_t clamp64(int64_t x, int64_t low, int64_t high) {
     return min64(max64(x, low), high);
 }
@@ -161,28 +167,8 @@ void* host_resize(void* memory, int64_t bytes) __attribute__((returns_nonnull));
 #define HOST_RESIZE(memory, type, count) \
     ((type*)host_resize(memory, (int64_t)sizeof(type) * (count)))
 
-// An arena hands out consecutive parts of one device allocation. With a NULL base it only counts
-// bytes, so the code that allocates the buffers also tells how much memory a run needs.
-typedef struct {
-    char* base;
-    int64_t used;
-    int64_t x_bytes;  // the size of floatX, which --plan may count for another build
-} Arena;
-
-// Temporary buffers of the forward pass and those of the backward pass share the same memory.
-typedef struct {
-    Arena persistent, forward, backward;
-} Arenas;
-
-static inline void* arena_alloc(Arena* arena, int64_t bytes) {
-    void* memory = arena->base && bytes ? arena->base + arena->used : NULL;
-    arena->used += round_up(bytes, 256);
-    return memory;
-}
-
-// Returns `count` elements of `type`, or NULL if the count is 0.
-#define ALLOC(arena, type, count) ((type*)arena_alloc(arena, (int64_t)sizeof(type) * (count)))
-#define ALLOC_X(arena, count) ((floatX*)arena_alloc(arena, (arena)->x_bytes * (count)))
+// All the memory of this machine, or the limit of this container if that is lower.
+int64_t host_memory_bytes(void);
 
 // ---------------------------------------------------------------------------------------------
 // Text

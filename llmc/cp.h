@@ -108,7 +108,7 @@ typedef struct CpScheme {
     int uses;          // the USE_ flags of its transfers
     bool in_lockstep;  // after every block of keys, the ranks wait for the slowest
 
-    void (*allocate)(ContextParallel* cp, Arenas* memory);
+    void (*allocate)(ContextParallel* cp, Arena* arena);
     Tokens (*load_batch)(ContextParallel* cp, Mask mask);  // returns the ring rank's tokens
     void (*forward)(ContextParallel* cp, floatX* out, const CpLayer* layer);
     void (*backward)(ContextParallel* cp, floatX* dqkv, const floatX* dout, const float* delta,
@@ -167,7 +167,7 @@ struct ContextParallel {
 };
 
 // The buffers that all layers share. cp_free frees the host's part.
-void cp_allocate(ContextParallel* cp, Arenas* memory);
+void cp_allocate(ContextParallel* cp, Arena* arena);
 void cp_free(ContextParallel* cp);
 
 // The buffers of one layer. Layers that recompute them share one allocation.
@@ -203,7 +203,7 @@ int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatter
 // Between the files of cp/
 
 AttentionShape ulysses_shape(const ContextParallel* cp);
-void ulysses_allocate(ContextParallel* cp, Arenas* memory);
+void ulysses_allocate(ContextParallel* cp, Arena* arena);
 void ulysses_scatter_qkv(ContextParallel* cp, const CpLayer* layer);
 void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer);
 void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const CpLayer* layer);

@@ -53,7 +53,9 @@ void mpi_poll(void) {
     queue.base = queue.started;
 }
 
-static void mpi_wait(Transfer transfer) {
+// The host does the work of every stream, so it is always the host that waits.
+static void mpi_wait(Stream stream, Transfer transfer) {
+    (void)stream;
     watchdog_expect(1);
     while (queue.finished < transfer.id) {
         mpi_poll();

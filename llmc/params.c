@@ -1,4 +1,4 @@
-// The table of tensors: their shards, their initial values, and AdamW with ZeRO-1.
+// The table of tensors: their shards, their memory and their initial values.
 #include "params.h"
 
 #include <zlib.h>
@@ -6,8 +6,10 @@
 // ---------------------------------------------------------------------------------------------
 // The table
 
-Bucket* params_add_bucket(Params* params) {
+Bucket* params_add_bucket(Params* params, int64_t block) {
     Bucket* b = HOST_ALLOC(Bucket, 1);
+    b->block = block;
+    b->is_fetched = params->zero == ZERO_3 && block != NOT_A_BLOCK;
     if (params->last_bucket) {
         params->last_bucket->next = b;
     } else {
@@ -56,8 +58,7 @@ Tensor* params_add(Params* params, char* name, int64_t rows, int64_t cols, Shard
     return t;
 }
 
-// The elements of the sections [first, end).
-static Range sections(const Bucket* b, Section first, Section end) {
+Range bucket_sections(const Bucket* b, Section first, Section end) {
     Range range = {0, 0};
     for (Section s = MATRICES; s < end; s++) {
         if (s < first) {
@@ -70,47 +71,75 @@ static Range sections(const Bucket* b, Section first, Section end) {
 }
 
 static Range range_in_bucket(const Tensor* t) {
-    return (Range){sections(t->bucket, MATRICES, t->section).count + t->offset, t->rows * t->cols};
+    const int64_t first = bucket_sections(t->bucket, MATRICES, t->section).count + t->offset;
+    return (Range){first, t->rows * t->cols};
 }
 
-static Range intersect(Range a, Range b) {
-    const int64_t first = max64(a.first, b.first);
-    return (Range){first, max64(0, min64(a.first + a.count, b.first + b.count) - first)};
+static void divide(Bucket* b, const Params* params) {
+    const Group* replicas = &params->mesh->replicas;
+    const int64_t elements = bucket_sections(b, MATRICES, SECTIONS).count;
+    const int64_t partition = round_up(ceil_div(elements, replicas->size), 8);
+    b->size = replicas->size * partition;
+    b->partition = (Range){replicas->rank * partition, partition};
+    b->kept = params->zero == ZERO_0 ? (Range){0, b->size} : b->partition;
 }
 
-// The address of element i of the bucket, in one of its fields.
-static float* field_at(const Bucket* b, Field field, int64_t i) {
-    return b->fields[field] + (field == FIELD_GRAD ? i : i - b->optimized.first);
+static void allocate_kept(Bucket* b, const Params* params, Arena* arena) {
+    const int place = params->on_host ? ON_HOST : PERSISTENT;
+    const int64_t state_count = params->training ? b->kept.count : 0;
+    if (b->is_fetched) {
+        b->kept_weight = ALLOC_X(arena, place, b->kept.count);
+        b->fields[FIELD_GRAD] = ALLOC(arena, place, float, state_count);
+    } else {
+        b->kept_weight = b->weight ? b->weight + b->kept.first : NULL;
+        b->fields[FIELD_GRAD] = b->grad ? b->grad + b->kept.first : NULL;
+    }
+    b->fields[FIELD_M] = ALLOC(arena, place, float, state_count);
+    b->fields[FIELD_V] = ALLOC(arena, place, float, state_count);
+    if (arena->x_bytes < (int64_t)sizeof(float)) {
+        b->fields[FIELD_MASTER] = ALLOC(arena, place, float, state_count);
+    } else if (params->training) {  // fp32 weights need no master copy
+        b->fields[FIELD_MASTER] = (float*)b->kept_weight;
+    }
+}
+
+// A chunk of 4M floats crosses PCIe at full speed, and a small model needs no more than a block.
+static void allocate_chunk(Params* params, const Bucket* block, Arena* arena) {
+    params->chunk.count = min64(block->kept.count, 1 << 22);
+    params->chunk.weight = ALLOC_X(arena, UPDATE, params->chunk.count);
+    for (Field field = FIELD_MASTER; field < FIELDS; field++) {
+        params->chunk.fields[field] = ALLOC(arena, UPDATE, float, params->chunk.count);
+    }
 }
 
 void params_allocate(Params* params, Arena* arena) {
-    const Group* replicas = &params->mesh->replicas;
+    const Bucket* first_blocks[2] = {NULL, NULL};
     for (Bucket* b = params->first_bucket; b; b = b->next) {
-        const int64_t elements = sections(b, MATRICES, SECTIONS).count;
-        const int64_t partition = round_up(ceil_div(elements, replicas->size), 8);
-        b->size = replicas->size * partition;
-        b->partition = (Range){replicas->rank * partition, partition};
-        b->optimized = params->zero ? b->partition : (Range){0, b->size};
-        b->weight = ALLOC_X(arena, b->size);
-        if (!params->training) {
-            continue;
+        divide(b, params);
+        const Bucket* sharer = b->is_fetched ? first_blocks[b->block % 2] : NULL;
+        if (sharer) {
+            assert(sharer->size == b->size);
+            b->weight = sharer->weight;
+            b->grad = sharer->grad;
+        } else {
+            b->weight = ALLOC_X(arena, PERSISTENT, b->size);
+            b->grad = ALLOC(arena, PERSISTENT, float, params->training ? b->size : 0);
         }
-        b->fields[FIELD_GRAD] = ALLOC(arena, float, b->size);
-        b->fields[FIELD_M] = ALLOC(arena, float, b->optimized.count);
-        b->fields[FIELD_V] = ALLOC(arena, float, b->optimized.count);
-        if (arena->x_bytes < (int64_t)sizeof(float)) {
-            b->fields[FIELD_MASTER] = ALLOC(arena, float, b->optimized.count);
-        } else if (b->weight) {  // fp32 weights need no master copy
-            b->fields[FIELD_MASTER] = (float*)b->weight + b->optimized.first;
+        allocate_kept(b, params, arena);
+        if (b->block == 0 || b->block == 1) {
+            first_blocks[b->block] = b;
+        }
+        if (b->block == 0 && params->on_host) {
+            allocate_chunk(params, b, arena);
         }
     }
-    if (!arena->base) {  // it only counts
+    if (!arena->persistent) {  // it only counts
         return;
     }
     for (Tensor* t = params->first; t; t = t->next) {
         const int64_t first = range_in_bucket(t).first;
         t->weight = t->bucket->weight + first;
-        t->grad = params->training ? field_at(t->bucket, FIELD_GRAD, first) : NULL;
+        t->grad = params->training ? t->bucket->grad + first : NULL;
     }
 }
 
@@ -216,7 +245,7 @@ static void upload_partition(const Tensor* t, Field field, const float* whole, u
             for (int64_t i = 0; i < chunk.count; i++) {
                 rounded[i] = float_to_x(values[i]);
             }
-            device_upload(t->bucket->weight + chunk.first, rounded,
+            device_upload(t->bucket->kept_weight + (chunk.first - t->bucket->kept.first), rounded,
                           chunk.count * (int64_t)sizeof(floatX));
             free(rounded);
         }
@@ -226,12 +255,12 @@ static void upload_partition(const Tensor* t, Field field, const float* whole, u
 
 void params_clear(Params* params) {
     for (const Bucket* b = params->first_bucket; b; b = b->next) {
-        device_fill(b->weight, 0, b->size * (int64_t)sizeof(floatX));
+        device_fill(b->kept_weight, 0, b->kept.count * (int64_t)sizeof(floatX));
         if (!params->training) {
             continue;
         }
         for (Field field = FIELD_MASTER; field <= FIELD_V; field++) {
-            device_fill(b->fields[field], 0, b->optimized.count * (int64_t)sizeof(float));
+            device_fill(b->fields[field], 0, b->kept.count * (int64_t)sizeof(float));
         }
     }
 }
@@ -242,9 +271,11 @@ void params_scatter(const Tensor* t, Field field, const float* whole) {
 
 void params_replicate(Params* params) {
     Group* replicas = &params->mesh->replicas;
-    const bool replicates_state = params->training && !params->zero;
+    const bool replicates_state = params->training && params->zero == ZERO_0;
     for (const Bucket* b = params->first_bucket; b; b = b->next) {
-        comm_wait(comm_all_gather(replicas, b->weight, b->partition.count, DTYPE_X));
+        if (!b->is_fetched) {
+            comm_wait(comm_all_gather(replicas, b->weight, b->partition.count, DTYPE_X));
+        }
         if (!replicates_state) {
             continue;
         }
@@ -260,11 +291,6 @@ void params_initialize(Params* params, uint64_t seed) {
         upload_partition(t, FIELD_MASTER, NULL, seed);
     }
     params_replicate(params);
-}
-
-// The sections that this rank counts. One that TP does not shard is counted by the first TP rank.
-static Section counted_sections(const Params* params) {
-    return params->mesh->tp.rank == 0 ? SECTIONS : REPLICATED_VECTORS;
 }
 
 // Exactly one rank downloads each element, and the other ranks leave it zero.
@@ -296,95 +322,4 @@ uint64_t params_checksum(const Params* params) {
         free(whole);
     }
     return crc;
-}
-
-// ---------------------------------------------------------------------------------------------
-// The optimizer. ZeRO-1 splits the all-reduce of the gradients into its two halves, and updates the
-// weights between them:
-//
-//   without   all-reduce the gradients     -> every replica updates the whole shard
-//   ZeRO-1    reduce-scatter the gradients -> each updates its partition -> all-gather the weights
-
-void optimizer_zero_grads(Params* params) {
-    for (const Bucket* b = params->first_bucket; b; b = b->next) {
-        device_fill(b->fields[FIELD_GRAD], 0, b->size * (int64_t)sizeof(float));
-    }
-}
-
-// These are sums, not means, because the loss was already divided by all the targets of the step.
-void optimizer_reduce_grads(Params* params, Bucket* b) {
-    Mesh* mesh = params->mesh;
-    float* grad = b->fields[FIELD_GRAD];
-    const Range summed = sections(b, SUMMED_VECTORS, SECTIONS);
-    if (summed.count > 0) {
-        b->tp_sum = comm_all_reduce(&mesh->tp, grad + summed.first, summed.count, DTYPE_F32);
-    }
-    if (params->zero) {
-        b->replica_sum = comm_reduce_scatter(&mesh->replicas, grad, b->partition.count, DTYPE_F32);
-    } else {
-        b->replica_sum = comm_all_reduce(&mesh->replicas, grad, b->size, DTYPE_F32);
-    }
-}
-
-void optimizer_add_grad_squares(Params* params, double* grad_squares) {
-    for (const Bucket* b = params->first_bucket; b; b = b->next) {
-        comm_wait(b->tp_sum);
-        comm_wait(b->replica_sum);
-        const Range r = intersect(b->partition, sections(b, MATRICES, counted_sections(params)));
-        if (r.count > 0) {
-            add_squares(grad_squares, field_at(b, FIELD_GRAD, r.first), r.count);
-        }
-    }
-}
-
-double optimizer_learning_rate(const OptimizerConfig* c, int64_t step) {
-    if (step < c->warmup) {
-        return c->lr * (double)(step + 1) / (double)c->warmup;
-    }
-    const double progress = (double)(step - c->warmup) / (double)max64(1, c->steps - c->warmup);
-    const double progress_in_last_fifth = 5.0 * (double)step / (double)c->steps - 4;
-    double decay = 0;  // from 0 at the peak rate to 1 at the final rate
-    if (c->schedule == SCHEDULE_COSINE) {
-        decay = 0.5 * (1 - cos(M_PI * progress));
-    } else if (c->schedule == SCHEDULE_LINEAR) {
-        decay = progress;
-    } else if (c->schedule == SCHEDULE_WSD && progress_in_last_fifth > 0) {
-        decay = sqrt(progress_in_last_fifth);
-    }
-    return c->lr * (1 - decay * (1 - c->final_lr_frac));
-}
-
-static void update(const Bucket* b, Range range, const double* grad_squares, AdamW settings) {
-    const Range r = intersect(range, b->optimized);
-    if (r.count > 0) {
-        adamw(b->weight + r.first, field_at(b, FIELD_MASTER, r.first),
-              field_at(b, FIELD_M, r.first), field_at(b, FIELD_V, r.first),
-              field_at(b, FIELD_GRAD, r.first), grad_squares, r.count, &settings);
-    }
-}
-
-void optimizer_step(Params* params, const OptimizerConfig* c, int64_t step,
-                    const double* grad_squares) {
-    AdamW settings = {
-        .lr = (float)optimizer_learning_rate(c, step),
-        .beta1 = (float)c->beta1,
-        .beta2 = (float)c->beta2,
-        .eps = 1e-8F,
-        .correction1 = (float)(1 - pow((float)c->beta1, (double)step + 1)),
-        .correction2 = (float)(1 - pow((float)c->beta2, (double)step + 1)),
-        .clip = (float)c->clip,
-    };
-    for (Bucket* b = params->first_bucket; b; b = b->next) {
-        settings.weight_decay = (float)c->weight_decay;
-        update(b, sections(b, MATRICES, SHARDED_VECTORS), grad_squares, settings);
-        settings.weight_decay = 0;
-        update(b, sections(b, SHARDED_VECTORS, SECTIONS), grad_squares, settings);
-        if (params->zero) {
-            b->weight_gather =
-                comm_all_gather(&params->mesh->replicas, b->weight, b->partition.count, DTYPE_X);
-        }
-    }
-    for (const Bucket* b = params->first_bucket; b; b = b->next) {
-        comm_wait(b->weight_gather);
-    }
 }

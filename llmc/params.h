@@ -1,11 +1,12 @@
-// The model's parameters as one table of tensors, and the optimizer that updates them.
+// The model's parameters as one table of tensors.
 //
 //   whole tensors  --TP-->  this rank's shards, in a bucket  --DP x CP-->  this rank's partition
 //
 // Files and initialisation work on whole tensors, so they do not depend on the parallel layout. A
 // rank computes with its shards. Those of one layer lie back to back in a bucket, so one collective
 // sums all their gradients. The replicas of a bucket divide it into equal partitions: each rank
-// loads and saves its partition, and with ZeRO-1 it keeps the optimizer state of that part only.
+// loads and saves its partition. With ZeRO-1 it keeps the optimizer state of that part only. With
+// ZeRO-3 the same holds for a block's weights and gradients, and offload.h fetches the rest.
 #pragma once
 
 #include "comm.h"
@@ -32,18 +33,32 @@ typedef enum { MATRICES, SHARDED_VECTORS, REPLICATED_VECTORS, SUMMED_VECTORS, SE
 
 typedef enum { FIELD_MASTER, FIELD_M, FIELD_V, FIELD_GRAD, FIELDS } Field;
 
+enum { ZERO_0, ZERO_1, ZERO_3 };
+enum { NOT_A_BLOCK = -1 };
+
 // Tensors that are added one after the other are adjacent in their section. So the weights of Q, K
 // and V are also one matrix, and their biases are one vector.
 typedef struct Bucket Bucket;
 struct Bucket {
     Bucket* next;
+    int64_t block;  // the transformer block whose tensors it has, or NOT_A_BLOCK
     int64_t counts[SECTIONS];
     int64_t size;     // its elements, padded so that the partitions are equal
     Range partition;  // this rank's elements of it
-    Range optimized;  // the elements that master, m and v cover: the partition with ZeRO-1, or all
 
+    // The layers compute on these, which have all its elements. If the bucket is fetched, it shares
+    // them with every second block.
     floatX* weight;
+    float* grad;
+    bool is_fetched;
+
+    // The optimizer works on these, which have the `kept` elements: the partition with ZeRO, or
+    // all. Unless the bucket is fetched, the weights and gradients are part of the two above.
+    Range kept;
+    floatX* kept_weight;
     float* fields[FIELDS];
+    bool has_kept_grad;  // it is fetched, and a micro-batch of this step has put its gradients away
+
     Transfer tp_sum, replica_sum, weight_gather;  // in flight
 };
 
@@ -70,14 +85,36 @@ struct Tensor {
 
 typedef struct {
     Mesh* mesh;
-    bool sp, zero;
+    bool sp;
+    int zero;       // ZERO_0, ZERO_1 or ZERO_3
+    bool on_host;   // what the buckets keep is in pinned memory
     bool training;  // otherwise a tensor has only its weight
     Tensor *first, *last;
     Bucket *first_bucket, *last_bucket;
+
+    // What is on the host passes through these device buffers in the update, a chunk at a time.
+    struct {
+        int64_t count;
+        floatX* weight;
+        float* fields[FIELDS];
+    } chunk;
 } Params;
 
 static inline int64_t tensor_elements(const Tensor* t) {
     return t->whole_rows * t->whole_cols;
+}
+
+// The elements of the sections [first, end).
+Range bucket_sections(const Bucket* b, Section first, Section end);
+
+// The address of element i of the bucket, in one of its fields.
+static inline float* field_at(const Bucket* b, Field field, int64_t i) {
+    return b->fields[field] + (i - b->kept.first);
+}
+
+// The sections that this rank counts. One that TP does not shard is counted by the first TP rank.
+static inline Section counted_sections(const Params* params) {
+    return params->mesh->tp.rank == 0 ? SECTIONS : REPLICATED_VECTORS;
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -85,7 +122,7 @@ static inline int64_t tensor_elements(const Tensor* t) {
 
 // Adds a matrix (rows, cols) to the last bucket, or a vector if cols is 0. The table takes
 // ownership of the name.
-Bucket* params_add_bucket(Params* params);
+Bucket* params_add_bucket(Params* params, int64_t block);
 Tensor* params_add(Params* params, char* name, int64_t rows, int64_t cols, Sharding sharding,
                    Init init);
 void params_allocate(Params* params, Arena* arena);
@@ -104,26 +141,3 @@ void params_initialize(Params* params, uint64_t seed);  // does the same with ra
 // All ranks call these together, and only rank 0 gets the result. The caller frees the tensor.
 float* params_gather(const Params* params, const Tensor* t, Field field);
 uint64_t params_checksum(const Params* params);  // the CRC-32 of the weights
-
-// ---------------------------------------------------------------------------------------------
-// The optimizer, in the order of a step
-
-enum { SCHEDULE_COSINE, SCHEDULE_LINEAR, SCHEDULE_CONSTANT, SCHEDULE_WSD };
-
-typedef struct {
-    int64_t steps, warmup, schedule;
-    double lr, final_lr_frac, weight_decay, beta1, beta2, clip;
-} OptimizerConfig;
-
-void optimizer_zero_grads(Params* params);
-
-// Starts to sum a bucket's gradients over the ranks.
-void optimizer_reduce_grads(Params* params, Bucket* bucket);
-
-// Waits for those sums, and adds this rank's part of the squared gradient norm to a device total.
-void optimizer_add_grad_squares(Params* params, double* grad_squares);
-
-// Steps count from 0. `grad_squares` has been summed over all ranks.
-double optimizer_learning_rate(const OptimizerConfig* config, int64_t step);
-void optimizer_step(Params* params, const OptimizerConfig* config, int64_t step,
-                    const double* grad_squares);

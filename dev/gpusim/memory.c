@@ -72,7 +72,10 @@ uint64_t memory_allocate(uint64_t bytes, MemoryKind kind) {
     }
     uint64_t address;
     if (kind != DEVICE_MEMORY) {
-        address = (uint64_t)memset(reserve(MAX(bytes, 1), PROT_READ | PROT_WRITE), POISON, bytes);
+        address = (uint64_t)reserve(MAX(bytes, 1), PROT_READ | PROT_WRITE);
+        if (!sim.dry) {  // a dry run touches none of it, so it may pin more than the machine has
+            memset((void*)address, POISON, bytes);
+        }
     } else {
         if (bytes > INT64_MAX || !memory_charge((int64_t)bytes)) {
             return 0;

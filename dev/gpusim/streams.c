@@ -152,11 +152,16 @@ static uint64_t priority(int index) {
     return mix(mix(mix(sim.seed, sim.device), era), index);
 }
 
+// An event or a wait that is over takes no time, so it comes before any work. Otherwise the order
+// in which a stream recorded two events would also order the work that waits for them.
 static Stream* choose(void) {
     int best = -1;
     for (int i = 0; i < stream_count; i++) {
         const Entry* entry = streams[i]->first;
         const bool can_run = entry && reached(entry->after) && !(stuck && entry->try_to_run);
+        if (can_run && !entry->name) {
+            return streams[i];
+        }
         best = can_run && (best < 0 || priority(i) > priority(best)) ? i : best;
     }
     return best < 0 ? NULL : streams[best];

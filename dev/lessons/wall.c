@@ -17,13 +17,13 @@ typedef struct {
 } Head;
 
 static void allocate(Head* h, Arena* arena) {
-    h->qkv = ALLOC(arena, floatX, 3 * h->T * D);
-    h->out = ALLOC(arena, floatX, h->T * D);
-    h->scores = ALLOC(arena, floatX, h->naive ? h->T * h->T : 0);
-    h->stats = ALLOC(arena, LogitStats, h->T);
-    h->lse = ALLOC(arena, float, h->T);
-    h->zeros = ALLOC(arena, int32_t, h->T);
-    h->lengths = ALLOC(arena, int32_t, h->T);
+    h->qkv = ALLOC(arena, PERSISTENT, floatX, 3 * h->T * D);
+    h->out = ALLOC(arena, PERSISTENT, floatX, h->T * D);
+    h->scores = ALLOC(arena, PERSISTENT, floatX, h->naive ? h->T * h->T : 0);
+    h->stats = ALLOC(arena, PERSISTENT, LogitStats, h->T);
+    h->lse = ALLOC(arena, PERSISTENT, float, h->T);
+    h->zeros = ALLOC(arena, PERSISTENT, int32_t, h->T);
+    h->lengths = ALLOC(arena, PERSISTENT, int32_t, h->T);
 }
 
 // softmax(Q K^T) V, on whole matrices. The back end has no softmax operation, but the gradient of
@@ -99,18 +99,19 @@ int main(int argc, char** argv) {
     matmul_start();
     attention_start(&(AttentionOptions){0});
     for (Head h = {512, strcmp(argv[1], "naive") == 0};; h.T *= 2) {
-        Arena arena = {NULL, 0};  // the first call only counts the bytes
+        Arena arena = {0};  // the first call only counts the bytes
         allocate(&h, &arena);
-        if (arena.used > device_bytes_available() / 4) {
+        const int64_t bytes = arena_used(&arena, PERSISTENT);
+        if (bytes > device_bytes_available() / 4) {
             break;
         }
-        arena = (Arena){device_alloc(arena.used), 0};
+        arena = (Arena){.persistent = device_alloc(bytes)};
         allocate(&h, &arena);
         fill_inputs(&h);
         double checksum;
         const double seconds = measure(&h, &checksum);
-        say("%ld %ld %g %g", h.T, arena.used, seconds, checksum);
-        device_free(arena.base);
+        say("%ld %ld %g %g", h.T, bytes, seconds, checksum);
+        device_free(arena.persistent);
         if (4 * seconds > max_seconds) {
             break;
         }

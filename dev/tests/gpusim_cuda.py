@@ -93,7 +93,7 @@ FAULTS = {
     ),
     "the computation's wait": (
         "llmc/cuda/nccl.c",
-        "gpu.compute, transfer.id",
+        "cuda_stream(stream), transfer.id",
         "gpu.transfers, transfer.id",
     ),
 }
@@ -186,9 +186,10 @@ def test_the_chosen_layout_fits(tmp, note, gpu, ranks, length):
     note(re.search(r"\nlayout +(.*)", out)[1])
 
 
+@slow
 def test_a_chosen_layout_gives_the_losses_of_one_rank(tmp):
     """The step has one sequence, which would leave a rank idle under DP."""
-    flags = "-i", sample_text(tmp), SMALL, "-t 1K -d 1K -x 2 --init sharp -o"
+    flags = "-i", sample_text(tmp), SMALL, "--layers 1 -t 1K -d 1K -x 2 --init sharp -o"
     harness.train(*flags, tmp / "one").succeeds()
     out = train("", *flags, tmp / "two", precision="fp32", ranks=2).succeeds().out
     assert "\nlayout   --cp 2 " in out, out

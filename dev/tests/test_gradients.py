@@ -78,6 +78,12 @@ def test_ten_steps_on_every_axis(precision, scheme):
     check(flags, scheme, ranks=8, precision=precision).passes()
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_many_steps_at_the_default_rate(precision):
+    """Two runs that differ only in rounding have far apart weights after these steps."""
+    check("-t 256 -x 30", precision=precision).passes()
+
+
 SPECIAL = [
     (3, "-t 100 -d 700 -b 2 -z 1 -x 10 --arch gpt2"),  # DP alone, with a ragged last micro-batch
     (3, "-t 100 -d 100"),  # DP groups with no sequence at all

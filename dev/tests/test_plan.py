@@ -10,6 +10,7 @@ from harness import ANY_MPIRUN, SMALL, checkpoint, read_log, run, sample_text, t
 class Plan(NamedTuple):
     memory: int
     nccl: int
+    host: int
     sent: int
     balance: float
     seconds: float
@@ -18,8 +19,11 @@ class Plan(NamedTuple):
 def plans(*flags):
     """Each layout's flags and its plan, in the order listed."""
     out = train(*flags, "--all-layouts", precision="bf16").succeeds().out
-    rows = re.findall(r"^ *(\S+) +(\d+) +(\d+) +(\d+) +(\S+) .*?  (--cp.*-r \d)", out, re.MULTILINE)
-    return {r[5]: Plan(int(r[1]), int(r[2]), int(r[3]), float(r[4]), float(r[0])) for r in rows}
+    layout = r"--cp.*-r \d(?: --offload \w+)?"
+    rows = re.findall(
+        rf"^ *(\S+) +(\d+) +(\d+) +(\d+) +(\d+) +(\S+) .*?  ({layout})", out, re.MULTILINE
+    )
+    return {r[6]: Plan(*map(int, r[1:5]), float(r[5]), float(r[0])) for r in rows}
 
 
 @pytest.mark.parametrize("sample", range(12))
@@ -107,7 +111,7 @@ def test_zero_with_one_replica():
 def test_machines():
     assert "-r 0" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu h100")))
     assert "-r 2" in next(iter(plans("-e d12 -t 128K --plan 1 --gpu rtx4090")))
-    assert "None fits" in train("-e d12 -t 128K --plan 1 --gpu-memory 8").succeeds().out
+    assert "None fits" in train("-e d12 -t 128K --plan 1 --gpu-memory 2").succeeds().out
     for network, has_idle_ranks in ((50, False), (0.1, True)):
         best = next(
             iter(plans("-e d24 -t 128K --plan 16 --gpu a100 --network-gbs", network, "--tp 1"))

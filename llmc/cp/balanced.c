@@ -261,10 +261,10 @@ static Tokens balanced_load_batch(ContextParallel* cp, Mask mask) {
 // ---------------------------------------------------------------------------------------------
 // Attention
 
-static void balanced_allocate(ContextParallel* cp, Arenas* memory) {
+static void balanced_allocate(ContextParallel* cp, Arena* arena) {
     cp->block_count = 2;
-    cp->gathered.kv = ALLOC_X(&memory->persistent, cp->ring->size * cp->kv_count);
-    cp->gathered.dkv = ALLOC(&memory->backward, float, cp->ring->size * cp->kv_count);
+    cp->gathered.kv = ALLOC_X(arena, ATTENTION, cp->ring->size * cp->kv_count);
+    cp->gathered.dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->ring->size * cp->kv_count);
 }
 
 static Transfer fetch_kv(ContextParallel* cp, const CpLayer* layer) {

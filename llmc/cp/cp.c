@@ -1,20 +1,21 @@
 // What the CP schemes share: their buffers, the micro-batch's key ranges, and the entry points.
 #include "llmc/cp.h"
 
-void cp_allocate(ContextParallel* cp, Arenas* memory) {
+void cp_allocate(ContextParallel* cp, Arena* arena) {
     cp->projected.queries = cp->layout.tokens / cp->ulysses->size;
     cp->shape = ulysses_shape(cp);
     cp->kv_count = cp->shape.queries * kv_width(&cp->shape);
 
     const int64_t q_count = cp->shape.queries * q_width(&cp->shape);
-    cp->partial_out = ALLOC(&memory->forward, float, cp->ring->size > 1 ? q_count : 0);
-    cp->partial_dq = ALLOC(&memory->backward, float, q_count);
-    cp->delta = ALLOC(&memory->backward, float, cp->projected.queries * cp->projected.heads);
+    cp->partial_out = ALLOC(arena, ATTENTION_FORWARD, float, cp->ring->size > 1 ? q_count : 0);
+    cp->partial_dq = ALLOC(arena, ATTENTION_BACKWARD, float, q_count);
+    cp->delta =
+        ALLOC(arena, ATTENTION_BACKWARD, float, cp->projected.queries * cp->projected.heads);
     cp->block_count = cp->ring->size;  // unless the scheme sets another
-    cp->scheme->allocate(cp, memory);
-    cp->range_arrays = ALLOC(&memory->persistent, int32_t, 2 * cp->shape.queries * cp->block_count);
+    cp->scheme->allocate(cp, arena);
+    cp->range_arrays = ALLOC(arena, PERSISTENT, int32_t, 2 * cp->shape.queries * cp->block_count);
     if (cp->ulysses->size > 1) {
-        ulysses_allocate(cp, memory);
+        ulysses_allocate(cp, arena);
     }
 }
 
@@ -30,12 +31,12 @@ void cp_free(ContextParallel* cp) {
 }
 
 void cp_allocate_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
-    layer->qkv = ALLOC_X(arena, cp->shape.queries * qkv_width(&cp->shape));
+    layer->qkv = ALLOC_X(arena, PERSISTENT, cp->shape.queries * qkv_width(&cp->shape));
     layer->projected = cp->ulysses->size > 1 ? cp->exchanged.projected : layer->qkv;
 }
 
 void cp_allocate_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
-    layer->lse = ALLOC(arena, float, cp->shape.queries * cp->shape.heads);
+    layer->lse = ALLOC(arena, PERSISTENT, float, cp->shape.queries * cp->shape.heads);
 }
 
 void load_block(ContextParallel* cp, int step, Mask mask, Tokens queries, Tokens keys) {
@@ -156,8 +157,8 @@ void block_backward(const ContextParallel* cp, floatX* dqkv, float* dkv, const f
 }
 
 // A ring of one rank has all the keys, so its attention is a single block.
-static void local_allocate(ContextParallel* cp, Arenas* memory) {
-    cp->dkv = ALLOC(&memory->backward, float, cp->kv_count);
+static void local_allocate(ContextParallel* cp, Arena* arena) {
+    cp->dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->kv_count);
 }
 
 static void local_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {

@@ -11,9 +11,9 @@
 // for the backward pass. Megatron's other form, --cp-comm p2p, is the ring in ring.c.
 #include "llmc/cp.h"
 
-static void megatron_allocate(ContextParallel* cp, Arenas* memory) {
-    cp->gathered.kv = ALLOC_X(&memory->persistent, cp->ring->size * cp->kv_count);
-    cp->gathered.dkv = ALLOC(&memory->backward, float, cp->ring->size * cp->kv_count);
+static void megatron_allocate(ContextParallel* cp, Arena* arena) {
+    cp->gathered.kv = ALLOC_X(arena, ATTENTION, cp->ring->size * cp->kv_count);
+    cp->gathered.dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->ring->size * cp->kv_count);
 }
 
 // The offset of a step's block in the gathered buffers.

@@ -15,13 +15,13 @@
 // No rank has more than three blocks at a time, so the memory per rank falls as the ring grows.
 #include "llmc/cp.h"
 
-static void ring_allocate(ContextParallel* cp, Arenas* memory) {
+static void ring_allocate(ContextParallel* cp, Arena* arena) {
     for (int i = 0; i < 2; i++) {
-        cp->passed.kv[i] = ALLOC_X(&memory->persistent, cp->kv_count);
-        cp->passed.dkv[i] = ALLOC(&memory->backward, float, cp->kv_count);
+        cp->passed.kv[i] = ALLOC_X(arena, ATTENTION, cp->kv_count);
+        cp->passed.dkv[i] = ALLOC(arena, ATTENTION_BACKWARD, float, cp->kv_count);
     }
-    cp->passed.dkv_received = ALLOC(&memory->backward, float, cp->kv_count);
-    cp->dkv = ALLOC(&memory->backward, float, cp->kv_count);
+    cp->passed.dkv_received = ALLOC(arena, ATTENTION_BACKWARD, float, cp->kv_count);
+    cp->dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->kv_count);
 }
 
 // Starts to send this step's block, and to receive the next one into the other buffer. The last

@@ -65,16 +65,16 @@ static bool shares_kv_heads(const ContextParallel* cp) {
     return total_width(cp, QKV) > qkv_width(&cp->projected);
 }
 
-void ulysses_allocate(ContextParallel* cp, Arenas* memory) {
+void ulysses_allocate(ContextParallel* cp, Arena* arena) {
     const int64_t n = cp->projected.queries;
     const int64_t all = cp->shape.queries;
-    cp->exchanged.packed = ALLOC_X(&memory->persistent, n * total_width(cp, QKV));
-    cp->exchanged.projected = ALLOC_X(&memory->persistent, n * qkv_width(&cp->projected));
-    cp->exchanged.out = ALLOC_X(&memory->persistent, all * q_width(&cp->shape));
-    cp->exchanged.dqkv = ALLOC_X(&memory->backward, all * qkv_width(&cp->shape));
-    cp->exchanged.delta = ALLOC(&memory->backward, float, all * cp->shape.heads);
-    cp->exchanged.dkv =
-        ALLOC(&memory->backward, float, shares_kv_heads(cp) ? (n * kv_width(&cp->projected)) : 0);
+    cp->exchanged.packed = ALLOC_X(arena, PERSISTENT, n * total_width(cp, QKV));
+    cp->exchanged.projected = ALLOC_X(arena, LAYERS, n * qkv_width(&cp->projected));
+    cp->exchanged.out = ALLOC_X(arena, ATTENTION, all * q_width(&cp->shape));
+    cp->exchanged.dqkv = ALLOC_X(arena, ATTENTION_BACKWARD, all * qkv_width(&cp->shape));
+    cp->exchanged.delta = ALLOC(arena, ATTENTION_BACKWARD, float, all * cp->shape.heads);
+    cp->exchanged.dkv = ALLOC(arena, ATTENTION_BACKWARD, float,
+                              shares_kv_heads(cp) ? (n * kv_width(&cp->projected)) : 0);
 }
 
 // The bytes exchanged with each rank r. by_token[r] is this rank's tokens with rank r's heads, and

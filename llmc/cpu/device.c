@@ -1,6 +1,5 @@
 // The CPU as a device. Its memory is host memory, its transport is MPI, and every operation has
 // finished when it returns.
-#include <unistd.h>
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -19,17 +18,8 @@ const char* device_start(void) {
                        threads == 1 ? "" : "s");
 }
 
-// A container's limit (cgroup v2 or v1) may be lower than the machine's memory.
-static int64_t machine_memory(void) {
-    const double machine = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    double limits[2] = {machine, machine};
-    read_numbers(&limits[0], 1, "/sys/fs/cgroup/memory.max");
-    read_numbers(&limits[1], 1, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
-    return (int64_t)fmin(machine, fmin(limits[0], limits[1]));
-}
-
 DeviceInfo device_info(void) {
-    return (DeviceInfo){.is_gpu = false, .name = "CPU", .ranks = 1, .memory = machine_memory()};
+    return (DeviceInfo){.is_gpu = false, .name = "CPU", .ranks = 1, .memory = host_memory_bytes()};
 }
 
 const Transport* device_transport(void) {
@@ -44,21 +34,29 @@ void device_timestamp(double* host, Stream stream) {
 }
 
 int64_t device_bytes_available(void) {
-    return machine_memory() / job.local_size;
+    return host_memory_bytes() / job.local_size;
 }
 
 // clang-format off
 void* device_alloc(int64_t bytes) { return alloc_aligned(bytes); }
 void device_free(void* memory) { free(memory); }
+void* device_alloc_pinned(int64_t bytes) { return alloc_aligned(bytes); }
+void device_free_pinned(void* memory) { free(memory); }
 void device_upload(void* dst, const void* host, int64_t bytes) { memcpy(dst, host, bytes); }
 void device_download(void* host, const void* src, int64_t bytes) { memcpy(host, src, bytes); }
 void device_copy(void* dst, const void* src, int64_t bytes) { memcpy(dst, src, bytes); }
 
 // These have nothing to do on a CPU.
 void device_wait(void) {}
+void device_wait_for_copy(Stream stream, int64_t id) { (void)stream, (void)id; }
 void device_name_phase(const char* name) { (void)name; }
 void device_finish(void) {}
 // clang-format on
+
+int64_t device_start_copy(void* dst, const void* src, int64_t bytes) {
+    memcpy(dst, src, bytes);
+    return 0;
+}
 
 void device_fill(void* dst, int byte, int64_t bytes) {
     enum { CHUNK = 1 << 20 };

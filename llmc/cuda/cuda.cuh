@@ -14,6 +14,7 @@ typedef struct {
     struct cudaDeviceProp properties;
     cudaStream_t compute;     // runs every operation of backend.h
     cudaStream_t transfers;   // runs every NCCL call; NULL if the job does not use NCCL
+    cudaStream_t copies;      // runs device_start_copy
     bool transfer_in_flight;  // one has been started, and the compute stream has not waited for it
     void* workspace;          // operations run in order, so each may use all of it
 } Gpu;
@@ -23,6 +24,9 @@ extern Gpu gpu;
 // Ends the job if a CUDA call failed.
 #define CUDA(call) cuda_check(call, __FILE__, __LINE__)
 void cuda_check(cudaError_t error, const char* file, int line);
+
+// Without NCCL, transfers are staged through the host on the compute stream.
+cudaStream_t cuda_stream(Stream stream);
 
 // Later work on `stream` waits for the work that is now queued on `other`. The host does not wait.
 void stream_wait_stream(cudaStream_t stream, cudaStream_t other);

@@ -33,6 +33,13 @@ void cuda_check(cudaError_t error, const char* file, int line) {
 // ---------------------------------------------------------------------------------------------
 // Streams and events
 
+cudaStream_t cuda_stream(Stream stream) {
+    if (stream == STREAM_COPIES) {
+        return gpu.copies;
+    }
+    return stream == STREAM_TRANSFERS && gpu.transfers ? gpu.transfers : gpu.compute;
+}
+
 static cudaEvent_t record_event(cudaStream_t stream, unsigned flags) {
     cudaEvent_t event;
     CUDA(cudaEventCreateWithFlags(&event, flags));
@@ -123,11 +130,10 @@ static struct Timestamp {
 static int64_t timestamp_count;
 
 void device_timestamp(double* host, Stream stream) {
-    const bool on_transfers = stream == STREAM_TRANSFERS && gpu.transfers;
-    if (on_transfers) {  // a transfer starts only after the computation that was queued before it
-        stream_wait_stream(gpu.transfers, gpu.compute);
+    if (cuda_stream(stream) != gpu.compute) {  // its work starts after the computation before it
+        stream_wait_stream(cuda_stream(stream), gpu.compute);
     }
-    cudaEvent_t event = record_event(on_transfers ? gpu.transfers : gpu.compute, cudaEventDefault);
+    cudaEvent_t event = record_event(cuda_stream(stream), cudaEventDefault);
     timestamps = HOST_RESIZE(timestamps, struct Timestamp, round_up(timestamp_count + 1, 256));
     timestamps[timestamp_count++] = (struct Timestamp){event, host};
 }
@@ -135,9 +141,8 @@ void device_timestamp(double* host, Stream stream) {
 // CUDA gives only the time between two events. So the host waits for one more event, reads its own
 // clock, and counts back from there.
 static void read_timestamps(void) {
-    if (gpu.transfers) {
-        CUDA(cudaStreamSynchronize(gpu.transfers));
-    }
+    CUDA(cudaStreamSynchronize(cuda_stream(STREAM_TRANSFERS)));
+    CUDA(cudaStreamSynchronize(gpu.copies));
     cudaEvent_t last = record_event(gpu.compute, cudaEventDefault);
     CUDA(cudaEventSynchronize(last));
     const double now = now_seconds();
@@ -203,6 +208,35 @@ void device_free(void* memory) {
     CUDA(cudaFree(memory));
 }
 
+void* device_alloc_pinned(int64_t bytes) {
+    void* pointer;
+    const cudaError_t error = cudaHostAlloc(&pointer, bytes, cudaHostAllocDefault);
+    if (error != cudaSuccess) {
+        fail("CUDA could not pin the %s of host memory that --offload needs on this rank (%s); "
+             "free some memory, raise the job's limits on memory and on locked memory "
+             "(ulimit -l), or lower -b or -t",
+             text_bytes((double)bytes).text, cudaGetErrorString(error));
+    }
+    return pointer;
+}
+
+void device_free_pinned(void* memory) {
+    CUDA(cudaStreamSynchronize(gpu.compute));
+    CUDA(cudaFreeHost(memory));
+}
+
+static EventQueue copies_in_flight;
+
+int64_t device_start_copy(void* dst, const void* src, int64_t bytes) {
+    stream_wait_stream(gpu.copies, gpu.compute);
+    CUDA(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, gpu.copies));
+    return event_queue_record(&copies_in_flight, gpu.copies, 0);
+}
+
+void device_wait_for_copy(Stream stream, int64_t id) {
+    event_queue_wait(&copies_in_flight, cuda_stream(stream), id);
+}
+
 // A copy from pageable host memory may make the host wait for the stream. So uploads go through a
 // pinned staging buffer. It is empty again after each device_wait, and is rarely full before that.
 enum { STAGING_BYTES = 32 << 20 };
@@ -212,6 +246,7 @@ static int64_t staging_used;
 void device_wait(void) {
     CUDA(cudaStreamSynchronize(gpu.compute));
     staging_used = 0;
+    event_queue_poll(&copies_in_flight);
     watchdog_poll();
     if (timestamp_count > 0) {
         read_timestamps();
@@ -226,14 +261,14 @@ void device_upload(void* dst, const void* host, int64_t bytes) {
         }
         const int64_t chunk = min64(bytes - at, STAGING_BYTES - staging_used);
         const void* pinned = memcpy(staging + staging_used, (const char*)host + at, chunk);
-        CUDA(cudaMemcpyAsync((char*)dst + at, pinned, chunk, cudaMemcpyHostToDevice, gpu.compute));
+        CUDA(cudaMemcpyAsync((char*)dst + at, pinned, chunk, cudaMemcpyDefault, gpu.compute));
         staging_used += round_up(chunk, 256);
         at += chunk;
     }
 }
 
 void device_download(void* host, const void* src, int64_t bytes) {
-    CUDA(cudaMemcpyAsync(host, src, bytes, cudaMemcpyDeviceToHost, gpu.compute));
+    CUDA(cudaMemcpyAsync(host, src, bytes, cudaMemcpyDefault, gpu.compute));
     device_wait();
 }
 
@@ -242,7 +277,7 @@ void device_fill(void* dst, int byte, int64_t bytes) {
 }
 
 void device_copy(void* dst, const void* src, int64_t bytes) {
-    CUDA(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDeviceToDevice, gpu.compute));
+    CUDA(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, gpu.compute));
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -286,6 +321,8 @@ const char* device_start(void) {
         CUDA(cudaStreamCreateWithPriority(&gpu.transfers, cudaStreamNonBlocking, highest));
     }
 
+    CUDA(cudaStreamCreateWithFlags(&gpu.copies, cudaStreamNonBlocking));
+
     gpu.workspace = device_alloc(GPU_WORKSPACE_BYTES);
     CUDA(cudaMallocHost((void**)&staging, STAGING_BYTES));
 
@@ -299,7 +336,9 @@ const char* device_start(void) {
 void device_finish(void) {
     device_free(gpu.workspace);  // this waits for the compute stream
     CUDA(cudaFreeHost(staging));
+    event_queue_free(&copies_in_flight);
     CUDA(cudaStreamDestroy(gpu.compute));
+    CUDA(cudaStreamDestroy(gpu.copies));
     if (gpu.transfers) {
         CUDA(cudaStreamDestroy(gpu.transfers));
     }

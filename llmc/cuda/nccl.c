@@ -47,10 +47,10 @@ static Transfer end_transfer(void) {
     return (Transfer){event_queue_record(&in_flight, gpu.transfers, 1)};
 }
 
-// The compute stream waits for this transfer, but not for those that were started after it.
-static void nccl_wait(Transfer transfer) {
-    event_queue_wait(&in_flight, gpu.compute, transfer.id);
-    if (transfer.id == in_flight.recorded) {  // it is the newest
+// The stream waits for this transfer, but not for those that were started after it.
+static void nccl_wait(Stream stream, Transfer transfer) {
+    event_queue_wait(&in_flight, cuda_stream(stream), transfer.id);
+    if (stream == STREAM_COMPUTE && transfer.id == in_flight.recorded) {  // it is the newest
         gpu.transfer_in_flight = false;
     }
 }
@@ -180,7 +180,7 @@ static Transfer staged_exchange(const Group* group, const Message* messages, int
         on_host[i] = m;
         on_host[i].data = m.is_send ? download(m.data, m.bytes) : host_resize(NULL, m.bytes);
     }
-    mpi_transport.wait(mpi_transport.exchange(group, on_host, count));
+    mpi_transport.wait(STREAM_COMPUTE, mpi_transport.exchange(group, on_host, count));
     for (int i = 0; i < count; i++) {
         if (!messages[i].is_send) {
             device_upload(messages[i].data, on_host[i].data, messages[i].bytes);
@@ -195,7 +195,7 @@ static Transfer staged_collective(const Group* group, Collective kind, void* buf
                                   DType type) {
     const int64_t bytes = count * dtype_bytes(type) * (kind == ALL_REDUCE ? 1 : group->size);
     void* host = download(buffer, bytes);
-    mpi_transport.wait(mpi_transport.collective(group, kind, host, count, type));
+    mpi_transport.wait(STREAM_COMPUTE, mpi_transport.collective(group, kind, host, count, type));
     device_upload(buffer, host, bytes);
     free(host);
     return (Transfer){0};

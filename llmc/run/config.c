@@ -98,6 +98,10 @@ Error config_check_unused(const Config* c) {
         const char* needs;
     } rules[] = {
         {"sp", p->tp > 1 || !p->sp || plan, "--tp 2 or more"},
+        {"recompute", p->offload == OFFLOAD_NONE || p->recompute == 2,
+         "--offload none, because offloading implies -r 2"},
+        {"zero", p->offload != OFFLOAD_ALL || p->zero == ZERO_3,
+         "--offload none or activations, because --offload all implies -z 3"},
         {"eot", c->data.doc_mask, "--doc-mask"},
         {"rope-theta", rope, "a model with RoPE (gpt2 learns its positions)"},
         {"rope-scaling", rope, "a model with RoPE (gpt2 learns its positions)"},
@@ -208,6 +212,12 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
 Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t ranks) {
     if (named_scheme(p)->layouts == NO_RING) {
         p->ulysses = p->cp;
+    }
+    if (p->offload != OFFLOAD_NONE) {
+        p->recompute = 2;
+    }
+    if (p->offload == OFFLOAD_ALL) {
+        p->zero = ZERO_3;
     }
 
     if (ranks % (p->cp * p->tp) != 0) {

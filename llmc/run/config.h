@@ -3,7 +3,7 @@
 #pragma once
 
 #include "llmc/cp.h"
-#include "llmc/params.h"
+#include "llmc/optimizer.h"
 #include "metadata.h"
 
 #define MAX_TOKENS (1 << 30)  // in a micro-batch, so that a token's index fits in 32 bits
@@ -16,6 +16,7 @@ enum { ARCH_GPT, ARCH_GPT2, ARCH_LLAMA, ARCH_QWEN2, ARCH_QWEN3 };
 enum { ROPE_SCALING_NONE, ROPE_SCALING_LINEAR, ROPE_SCALING_LLAMA3, ROPE_SCALING_YARN };
 enum { INIT_NORMAL, INIT_SHARP };
 enum { CP_COMM_ALL_GATHER, CP_COMM_P2P };
+enum { OFFLOAD_NONE, OFFLOAD_ACTIVATIONS, OFFLOAD_ALL };
 
 // What differs between architectures. An --arch is one row of these values, in config.c.
 typedef struct {
@@ -47,7 +48,7 @@ typedef struct {
 typedef struct {
     int64_t cp_scheme;  // a row of CP_SCHEMES
     int64_t cp, cp_layout, cp_comm, ulysses, tp, sp;
-    int64_t zero, recompute, loss_chunk;
+    int64_t zero, recompute, offload, loss_chunk;
 } ParallelConfig;
 
 typedef struct {
@@ -72,7 +73,7 @@ typedef struct {
 typedef struct {
     int64_t ranks, all_layouts, gpus_per_node, doc_length;
     const char* gpu;
-    double gpu_memory, gpu_tflops, link_gbs, network_gbs;
+    double gpu_memory, host_memory, gpu_tflops, link_gbs, network_gbs;
 } PlanConfig;
 
 // Where a flag's value comes from. It is inherited from a preset or from a file.

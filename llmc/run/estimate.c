@@ -259,6 +259,25 @@ static double transfer_seconds(const Machine* m, const Group* group, double byte
     return group->size > 1 ? bytes / rate + count * LATENCY : 0;
 }
 
+// The time to fetch one block in both passes and to put it away. Collectives and copies overlap.
+static double fetch_seconds(const Machine* m, const Config* c, const Mesh* mesh,
+                            const ModelSize* size) {
+    const ParallelConfig* p = &c->parallel;
+    const int64_t parameter_bytes = c->eval ? c->x_bytes : 2 * c->x_bytes + (int64_t)sizeof(float);
+    const double partition_bytes =
+        (double)(size->block_parameters * parameter_bytes) / mesh->replicas.size;
+    double collectives = 0;
+    if (p->zero == ZERO_3) {
+        const double sent = partition_bytes * (mesh->replicas.size - 1);
+        collectives = transfer_seconds(m, &mesh->replicas, sent, c->eval ? 1 : 3);
+    }
+    double copied = p->offload != OFFLOAD_NONE ? 2 * (double)size->block_saved_bytes : 0;
+    if (p->offload == OFFLOAD_ALL) {
+        copied += partition_bytes;
+    }
+    return fmax(collectives, copied / PCIE_RATE);
+}
+
 // `tiles` is what the slowest rank computes for each head. Only the transfers of K and V overlap
 // the computation, and the ring's last transfer does not.
 static double micro_batch_seconds(const Estimator* e, const Config* c, const Mesh* mesh,
@@ -298,17 +317,34 @@ static double micro_batch_seconds(const Estimator* e, const Config* c, const Mes
     const double tp = transfer_seconds(m, &mesh->tp, tp_count * tp_bytes, tp_count);
 
     const double layer = attention + ring - overlapped + ulysses + tp + LAYER_LATENCY;
-    return linear + (double)c->model.layers * layer;
+    const double layers = (double)c->model.layers;
+
+    // Fetching overlaps the blocks, except at the start and at the end of a micro-batch.
+    const double fetch = fetch_seconds(m, c, mesh, size);
+    return fmax(linear + layers * layer, (layers - 1) * fetch) + fetch;
 }
 
-// The gradients are reduce-scattered in fp32. Then they are all-gathered, or with ZeRO-1 the
-// weights.
+// The gradients are reduce-scattered in fp32. Then they are all-gathered, or with ZeRO the weights.
+// ZeRO-3 has done both for the blocks. Nothing overlaps the update's copies from and to the host.
 static double update_seconds(const Machine* m, const Config* c, const Mesh* mesh,
-                             int64_t parameters) {
-    const int64_t gathered_bytes = c->parallel.zero ? c->x_bytes : (int64_t)sizeof(float);
-    const double bytes = (double)(parameters * ((int64_t)sizeof(float) + gathered_bytes));
-    const double sent = bytes * (1 - 1.0 / mesh->replicas.size) / mesh->tp.size;
-    return c->eval ? 0 : transfer_seconds(m, &mesh->replicas, sent, 1);
+                             const ModelSize* size) {
+    if (c->eval) {
+        return 0;
+    }
+    const ParallelConfig* p = &c->parallel;
+    const double parameters = (double)size->parameters / mesh->tp.size;
+    const int64_t fetched = p->zero == ZERO_3 ? c->model.layers * size->block_parameters : 0;
+    const int64_t gathered_bytes = p->zero == ZERO_0 ? (int64_t)sizeof(float) : c->x_bytes;
+    const double bytes =
+        (parameters - (double)fetched) * (double)((int64_t)sizeof(float) + gathered_bytes);
+    const double sent = bytes * (1 - 1.0 / mesh->replicas.size);
+
+    // The gradient comes twice. The master weight and both moments come and go, and the weight
+    // goes.
+    const double copied_bytes = (double)(8 * (int64_t)sizeof(float) + c->x_bytes);
+    const double copied =
+        p->offload == OFFLOAD_ALL ? parameters / mesh->replicas.size * copied_bytes : 0;
+    return transfer_seconds(m, &mesh->replicas, sent, 1) + copied / PCIE_RATE;
 }
 
 // Ranks differ only under Ulysses, and only in their numbers of query heads and of KV heads.
@@ -348,14 +384,16 @@ Plan estimate(Estimator* e, const ParallelConfig* layout) {
         const double micro_batch =
             micro_batch_seconds(e, &c, &mesh, &size, tiles * (double)c.data.batch);
         const double seconds =
-            (double)micro_batches * micro_batch + update_seconds(m, &c, &mesh, size.parameters);
+            (double)micro_batches * micro_batch + update_seconds(m, &c, &mesh, &size);
         const int64_t bytes = size.parameter_bytes + size.activation_bytes;
         const int64_t sent = (size.ring_bytes + size.ulysses_bytes) * c.model.layers;
         plan.memory = max64(plan.memory, bytes + (int64_t)m->workspace);
+        plan.host_bytes = max64(plan.host_bytes, size.host_bytes);
         plan.cp_bytes = max64(plan.cp_bytes, sent * micro_batches);
         plan.imbalance = fmax(plan.imbalance, tiles * size.heads / ideal);
         plan.seconds = fmax(plan.seconds, seconds);
     }
-    plan.fits = (double)(plan.memory + plan.nccl_bytes) <= m->free_memory;
+    plan.fits_host = (double)machine_host_bytes(m, plan.memory, plan.host_bytes) <= m->host_memory;
+    plan.fits = plan.fits_host && (double)(plan.memory + plan.nccl_bytes) <= m->free_memory;
     return plan;
 }

@@ -12,13 +12,14 @@
 
 // The first match is used.
 static const GpuSpec GPUS[] = {
-    {"A100", 8, 81920, 312, 19.5, 300},   {"A800", 8, 81920, 312, 19.5, 200},
-    {"H100 PCIe", 9, 81559, 756, 51, 64}, {"H100 NVL", 9, 95830, 835, 60, 64},
-    {"H100", 9, 81559, 989, 67, 450},     {"H200 NVL", 9, 143771, 835, 60, 64},
-    {"H200", 9, 143771, 989, 67, 450},    {"GH200", 9, 97871, 989, 67, 450},
-    {"B200", 10, 183359, 2250, 75, 900},  {"L40S", 8, 46068, 362, 91.6, 32},
-    {"L4", 8, 23034, 121, 30.3, 32},      {"A10", 8, 23028, 125, 31.2, 32},
-    {"RTX 3090", 8, 24576, 71, 35.6, 32}, {"RTX 4090", 8, 24564, 165, 82.6, 32},
+    {"A100", 8, 81920, 312, 19.5, 300},     {"A800", 8, 81920, 312, 19.5, 200},
+    {"H100 PCIe", 9, 81559, 756, 51, 64},   {"H100 NVL", 9, 95830, 835, 60, 64},
+    {"H100", 9, 81559, 989, 67, 450},       {"H200 NVL", 9, 143771, 835, 60, 64},
+    {"H200", 9, 143771, 989, 67, 450},      {"GH200", 9, 97871, 989, 67, 450},
+    {"B200", 10, 183359, 2250, 75, 900},    {"L40S", 8, 46068, 362, 91.6, 32},
+    {"L4", 8, 23034, 121, 30.3, 32},        {"A10", 8, 23028, 125, 31.2, 32},
+    {"RTX 3090", 8, 24576, 71, 35.6, 32},   {"RTX 4090", 8, 24564, 165, 82.6, 32},
+    {"RTX 3060", 8, 12288, 25.5, 12.7, 32}, {"RTX 5090", 12, 32607, 209.5, 104.8, 64},
 };
 
 // Whether `text` starts with these whole words, so that "A100" does not match "A10". Case is
@@ -75,9 +76,11 @@ int64_t machine_x_bytes(const PlanConfig* plan) {
     return is_another_build ? sizeof(bf16) : sizeof(floatX);
 }
 
-// A tenth of the memory is left to the system and to the trainer's own code and data.
-static Machine cpu_machine(int ranks, int ranks_per_node) {
-    const double share = (double)device_info().memory / ranks_per_node;
+#define USABLE_SHARE \
+    0.9  // of a host's memory; the rest is for the system and the trainer's own data
+
+static Machine cpu_machine(double memory, int ranks, int ranks_per_node) {
+    const double share = memory / ranks_per_node;
     return (Machine){
         .name = "CPU",
         .ranks = ranks,
@@ -85,8 +88,9 @@ static Machine cpu_machine(int ranks, int ranks_per_node) {
         .flops = 2e11 * (double)sysconf(_SC_NPROCESSORS_ONLN) / ranks_per_node,
         .link = 5e9,
         .network = 5e9,
-        .memory = 0.9 * share,
+        .memory = USABLE_SHARE * share,
         .free_memory = share,
+        .host_memory = share,
     };
 }
 
@@ -107,6 +111,7 @@ static Machine gpu_machine(const char* name, int64_t x_bytes, int ranks, int ran
         .network = 5e10,
         .memory = memory,
         .free_memory = memory,
+        .host_memory = INFINITY,
     };
 }
 
@@ -120,8 +125,9 @@ Machine machine_for_plan(const Config* config) {
         fail("--gpu takes %s; for another GPU, give --gpu-memory and --gpu-tflops", names);
     }
     const int ranks = (int)c->ranks;
+    const double host_memory = c->host_memory ? c->host_memory * GIB : (double)host_memory_bytes();
     Machine m = machine_has_gpus(c) ? gpu_machine(c->gpu, config->x_bytes, ranks, 8)
-                                    : cpu_machine(ranks, ranks);
+                                    : cpu_machine(host_memory, ranks, ranks);
     if (c->gpu_memory) {
         m.memory = m.free_memory = c->gpu_memory * GIB;
     }
@@ -137,16 +143,22 @@ Machine machine_for_plan(const Config* config) {
     if (c->gpus_per_node > 0) {
         m.ranks_per_node = (int)c->gpus_per_node;
     }
+    if (c->host_memory) {
+        m.host_memory = host_memory / fmin(ranks, m.ranks_per_node);
+    }
     return m;
 }
 
 Machine machine_of_job(const Config* config) {
     const DeviceInfo device = device_info();
-    Machine m = cpu_machine(job.size, job.local_size);
+    const double installed = (double)host_memory_bytes();
+    const double given = config->plan.host_memory * GIB;
+    Machine m = cpu_machine(given ? fmin(given, installed) : installed, job.size, job.local_size);
     if (device.is_gpu) {
         m = gpu_machine(device.name, config->x_bytes, job.size, job.local_size);
         m.memory = ((double)device.memory - CONTEXT_BYTES) / device.ranks - GPU_RESERVED_BYTES;
         m.free_memory = (double)device_bytes_available() + m.workspace;  // which is allocated
+        m.host_memory = (given ? given : USABLE_SHARE * installed) / job.local_size;
     }
     if (job_max(device.ranks) > 1) {  // ranks that share a GPU send through host memory
         m.nccl = false;
@@ -159,7 +171,12 @@ Machine machine_of_job(const Config* config) {
     }
     m.memory = job_min(m.memory);
     m.free_memory = job_min(m.free_memory);
+    m.host_memory = job_min(m.host_memory);
     return m;
+}
+
+int64_t machine_host_bytes(const Machine* m, int64_t device_bytes, int64_t pinned_bytes) {
+    return m->gpu ? pinned_bytes : device_bytes + pinned_bytes;
 }
 
 bool machine_has_group_in_one_node(const Machine* m, const Group* group) {

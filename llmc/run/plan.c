@@ -9,7 +9,7 @@
 
 static const char* const LAYOUT_FLAGS[] = {"cp",        "cp-scheme", "cp-layout", "cp-comm",
                                            "ulysses",   "tp",        "sp",        "zero",
-                                           "recompute", "loss-chunk"};
+                                           "recompute", "offload",   "loss-chunk"};
 
 // The matmul that gives the hidden states' gradient has only (tokens, channels) outputs, and needs
 // about 8K tokens to fill an H100. The logits are at most 2 GiB on a GPU, or 64M values on a CPU.
@@ -50,7 +50,10 @@ LayoutFlags plan_layout_flags(const Config* config, const ParallelConfig* p) {
     if (p->tp > 1) {
         fprintf(out, " --tp %ld%s", p->tp, p->sp ? " --sp" : "");
     }
-    fprintf(out, " -z %ld -r %ld", p->zero, p->recompute);
+    fprintf(out, " -z %s -r %ld", options_text(&c, "zero").text, p->recompute);
+    if (p->offload != OFFLOAD_NONE) {
+        fprintf(out, " --offload %s", options_text(&c, "offload").text);
+    }
     if (p->loss_chunk != plan_default_loss_chunk(config)) {
         fprintf(out, " --loss-chunk %ld", p->loss_chunk);
     }
@@ -70,6 +73,11 @@ static bool agrees_with_command(const Config* asked, const ParallelConfig* layou
     return true;
 }
 
+// These three are in every layout that --plan or a run prints, so they mark a complete one.
+static bool command_has_whole_layout(const Config* c) {
+    return options_given(c, "cp") && options_given(c, "zero") && options_given(c, "recompute");
+}
+
 static bool is_valid(const Config* asked, ParallelConfig* layout, int ranks) {
     DataConfig data = asked->data;
     Error error = parallel_config_resolve(layout, &asked->model, ranks);
@@ -84,11 +92,24 @@ static bool is_valid(const Config* asked, ParallelConfig* layout, int ranks) {
 // ---------------------------------------------------------------------------------------------
 // All layouts
 
+// The ways to keep the blocks, from the least traffic to the most. Each is tried only if nothing
+// fits with the earlier ones.
+typedef enum { BLOCKS_RESIDENT, BLOCKS_SHARDED, ACTIVATIONS_ON_HOST, ALL_ON_HOST } Placement;
+
+static Placement placement_of(const ParallelConfig* p) {
+    if (p->offload != OFFLOAD_NONE) {
+        return p->offload == OFFLOAD_ALL ? ALL_ON_HOST : ACTIVATIONS_ON_HOST;
+    }
+    return p->zero == ZERO_3 ? BLOCKS_SHARDED : BLOCKS_RESIDENT;
+}
+
 typedef struct {
     const Config* asked;
     const Machine* machine;
     Estimator* estimator;
-    bool obeys_flags;  // only the layouts that agree with the command are listed
+    bool obeys_flags;     // only the layouts that agree with the command are listed
+    bool adds_asked;      // so is the command's own mesh, even if its scheme has no ranks
+    Placement placement;  // that is being tried
     Plan* plans;
     int count;
 } Planner;
@@ -98,7 +119,7 @@ static int64_t bytes_needed(const Plan* plan) {
 }
 
 static bool fits_in(const Plan* plan, double memory) {
-    return (double)bytes_needed(plan) <= memory;
+    return plan->fits_host && (double)bytes_needed(plan) <= memory;
 }
 
 static void try_layout(Planner* p, ParallelConfig layout) {
@@ -109,18 +130,34 @@ static void try_layout(Planner* p, ParallelConfig layout) {
     }
 }
 
-// ZeRO-1 changes nothing with only one replica, and neither it nor -r does under --eval. They are
-// then listed only as they were asked for.
+// Memory flags that would change nothing are listed only if they were asked for. ZeRO needs several
+// replicas, and --eval has neither an optimizer nor saved activations.
+static bool has_effect(const Planner* p, const ParallelConfig* layout) {
+    const ParallelConfig* asked = &p->asked->parallel;
+    const bool trains = !p->asked->eval;
+    if (layout->offload == OFFLOAD_ALL) {
+        return true;
+    }
+    const bool shards = layout->tp < p->machine->ranks && (trains || layout->zero == ZERO_3);
+    return (shards || layout->zero <= asked->zero) &&
+           (trains || (layout->recompute <= asked->recompute && layout->offload <= asked->offload));
+}
+
+// Offloading implies -r 2, and offloading all also implies -z 3.
 static void try_memory_options(Planner* p, ParallelConfig layout) {
-    const Config* c = p->asked;
-    const bool with_zero = (layout.tp < p->machine->ranks && !c->eval) || c->parallel.zero;
-    const int64_t last_recompute = c->eval ? c->parallel.recompute : 2;
+    layout.offload = OFFLOAD_NONE;
+    if (p->placement >= ACTIVATIONS_ON_HOST) {
+        layout.offload = p->placement == ALL_ON_HOST ? OFFLOAD_ALL : OFFLOAD_ACTIVATIONS;
+    }
     const int64_t last_sp = layout.tp > 1 ? 1 : 0;
-    const int64_t last_zero = with_zero ? 1 : 0;
+    const int64_t first_zero = layout.offload == OFFLOAD_ALL ? ZERO_3 : ZERO_0;
+    const int64_t first_recompute = layout.offload == OFFLOAD_NONE ? 0 : 2;
     for (layout.sp = 0; layout.sp <= last_sp; layout.sp++) {
-        for (layout.zero = 0; layout.zero <= last_zero; layout.zero++) {
-            for (layout.recompute = 0; layout.recompute <= last_recompute; layout.recompute++) {
-                try_layout(p, layout);
+        for (layout.zero = first_zero; layout.zero <= ZERO_3; layout.zero++) {
+            for (layout.recompute = first_recompute; layout.recompute <= 2; layout.recompute++) {
+                if (placement_of(&layout) == p->placement && has_effect(p, &layout)) {
+                    try_layout(p, layout);
+                }
             }
         }
     }
@@ -151,6 +188,9 @@ static void try_schemes(Planner* p, ParallelConfig layout) {
 static void try_meshes(Planner* p, ParallelConfig layout) {
     const ModelConfig* m = &p->asked->model;
     const int ranks = p->machine->ranks;
+    if (p->adds_asked) {
+        try_memory_options(p, layout);
+    }
     for (layout.tp = 1; layout.tp <= m->kv_heads; layout.tp++) {
         for (layout.cp = 1; layout.cp * layout.tp <= ranks; layout.cp++) {
             if (ranks % (layout.cp * layout.tp) != 0) {
@@ -175,7 +215,7 @@ static bool any_fits(const Planner* p) {
 }
 
 // Smaller chunks of logits make slower matmuls, so they are tried only if nothing else fits.
-static void try_all(Planner* p) {
+static void try_loss_chunks(Planner* p) {
     enum { SMALL_LOSS_CHUNK = 1024 };
     ParallelConfig layout = p->asked->parallel;
     try_meshes(p, layout);
@@ -185,6 +225,14 @@ static void try_all(Planner* p) {
         try_meshes(p, layout);
         if (!any_fits(p)) {
             p->count = count_before;
+        }
+    }
+}
+
+static void try_all(Planner* p) {
+    for (p->placement = BLOCKS_RESIDENT; p->placement <= ALL_ON_HOST; p->placement++) {
+        if (!any_fits(p)) {
+            try_loss_chunks(p);
         }
     }
 }
@@ -224,13 +272,10 @@ static bool is_plainer(const Plan* first, const Plan* second) {
     const ParallelConfig* a = &first->layout;
     const ParallelConfig* b = &second->layout;
     const int64_t settings[][2] = {
-        {a->tp, b->tp},
-        {a->cp, b->cp},
-        {a->ulysses, b->ulysses},
-        {scheme_order(a), scheme_order(b)},
-        {a->recompute, b->recompute},
-        {a->zero, b->zero},
-        {a->sp, b->sp},
+        {a->tp, b->tp},           {a->cp, b->cp},
+        {a->ulysses, b->ulysses}, {scheme_order(a), scheme_order(b)},
+        {a->offload, b->offload}, {a->recompute, b->recompute},
+        {a->zero, b->zero},       {a->sp, b->sp},
     };
     for (int i = 0; i < COUNT(settings); i++) {
         if (settings[i][0] != settings[i][1]) {
@@ -278,7 +323,7 @@ static void try_earlier_layout(Planner* p, const json_t* earlier) {
     Config c = *p->asked;
     for (int i = 0; i < COUNT(LAYOUT_FLAGS); i++) {
         const char* value = metadata_get(earlier, LAYOUT_FLAGS[i]);
-        if (!value || !options_read(&c, LAYOUT_FLAGS[i], value)) {
+        if (value && !options_read(&c, LAYOUT_FLAGS[i], value)) {
             return;
         }
     }
@@ -287,15 +332,14 @@ static void try_earlier_layout(Planner* p, const json_t* earlier) {
 
 ParallelConfig plan_choose_layout(const Config* c, const DataLoader* data, const Machine* machine,
                                   MeasureModel* measure, const json_t* earlier) {
-    // These three are in every layout that --plan or a run prints, so they mark a complete one.
-    if (options_given(c, "cp") && options_given(c, "zero") && options_given(c, "recompute")) {
+    if (command_has_whole_layout(c)) {
         return c->parallel;
     }
-    Planner p = {c, machine, estimator_create(c, data, machine, measure), .obeys_flags = true};
+    Planner p = {c, machine, estimator_create(c, data, machine, measure), .obeys_flags = true,
+                 .adds_asked = true};
     try_earlier_layout(&p, earlier);
     const Plan* chosen = p.plans;
     if (!any_fits(&p)) {
-        try_memory_options(&p, c->parallel);  // the list lacks it if its scheme has no ranks
         try_all(&p);
         chosen = choose(&p);
     }
@@ -341,14 +385,14 @@ static void print_table(const Planner* p, double steps) {
     const bool all = p->asked->plan.all_layouts;
     ShortText (*size)(double) = all ? text_exact : text_bytes;
     const int width = all ? 14 : 9;
-    say("%8s %*s %*s %*s %7s %5s %10s  %s", "step, s", width, "memory", width, "+ NCCL", width,
-        "CP sends", "balance", "DP", "run", "flags");
+    say("%8s %*s %*s %*s %*s %7s %5s %10s  %s", "step, s", width, "memory", width, "+ NCCL", width,
+        "host", width, "CP sends", "balance", "DP", "run", "flags");
     const int64_t shown = all ? p->count : min64(p->count, BEST);
     for (const Plan* plan = p->plans; plan < p->plans + shown; plan++) {
-        say("%8.3g %*s %*s %*s %7.2f %5ld %10s  %s%s", plan->seconds, width,
+        say("%8.3g %*s %*s %*s %*s %7.2f %5ld %10s  %s%s", plan->seconds, width,
             size((double)plan->memory).text, width, size((double)plan->nccl_bytes).text, width,
-            size((double)plan->cp_bytes).text, plan->imbalance, plan->dp,
-            text_duration(steps * plan->seconds).text,
+            size((double)plan->host_bytes).text, width, size((double)plan->cp_bytes).text,
+            plan->imbalance, plan->dp, text_duration(steps * plan->seconds).text,
             plan_layout_flags(p->asked, &plan->layout).text, plan->fits ? "" : "  (does not fit)");
     }
     if (!all && p->count > BEST) {
@@ -376,7 +420,7 @@ static void print_command(const Planner* p) {
     const bool has_data =
         c->eval ? c->data.val || wants_samples(&c->sample) : c->data.train != NULL;
     const Plan* chosen = choose(p);
-    if (chosen) {
+    if (chosen && !command_has_whole_layout(c)) {
         say("\nFor this -d, the trainer would choose %s by itself.",
             plan_layout_flags(c, &chosen->layout).text);
     }
@@ -402,36 +446,65 @@ void plan_print(const Config* c, const DataLoader* data, MeasureModel* measure) 
         c->x_bytes == sizeof(bf16) ? "bf16" : "fp32", m.ranks, m.name,
         text_bytes(m.free_memory).text);
     const double steps = print_length(c, data);
-    say("Memory and CP's sends are exact, for the largest rank. Balance is attention's work / the "
-        "ideal.\n"
+    say("Memory, the host's pinned memory and CP's sends are exact, for the largest rank.\n"
+        "Balance is attention's work / the ideal.\n"
         "Times are an estimate, not a measurement. They assume the %s attention kernels, %.0f%% "
         "of\n"
-        "%sFLOP/s elsewhere, %sB/s in a node of %d, and %sB/s between nodes.\n",
+        "%sFLOP/s elsewhere, %sB/s in a node of %d, %sB/s between nodes and %sB/s to the host.\n",
         estimated_kernels(c, &m), 100 * EFFICIENCY, text_count(m.flops).text,
-        text_count(m.link).text, m.ranks_per_node, text_count(m.network).text);
+        text_count(m.link).text, m.ranks_per_node, text_count(m.network).text,
+        text_count(PCIE_RATE).text);
     print_table(&p, steps);
     print_command(&p);
     planner_free(&p);
 }
 
-// The choice has found nothing that fits and agrees with the command, so this looks beyond it.
-void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measure, int64_t bytes) {
-    double available = (double)device_bytes_available();
-    if (c->plan.gpu_memory) {
-        const Mesh mesh = parallel_mesh(&c->parallel, job.rank, job.size);
-        const double taken = machine->workspace + (double)machine_nccl_bytes(machine, &mesh);
-        available = fmin(available, fmax(0, machine->free_memory - taken));
+// The bytes that this rank's tensors may take on its device.
+static double device_limit(const Config* c, const Machine* machine) {
+    const double available = (double)device_bytes_available();
+    if (!c->plan.gpu_memory) {
+        return available;
     }
-    if ((double)bytes <= available) {
+    const Mesh mesh = parallel_mesh(&c->parallel, job.rank, job.size);
+    const double taken = machine->workspace + (double)machine_nccl_bytes(machine, &mesh);
+    return fmin(available, fmax(0, machine->free_memory - taken));
+}
+
+// If the choice has found nothing that fits and agrees with the command, this looks beyond it.
+void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measure,
+                    const ModelSize* size) {
+    const int64_t bytes = size->parameter_bytes + size->activation_bytes;
+    const double host_bytes = (double)machine_host_bytes(machine, bytes, size->host_bytes);
+    const double available = device_limit(c, machine);
+    char* problem = NULL;
+    if ((double)bytes > available) {
+        problem = text_format("this run needs %s per rank, but a rank can have %s",
+                              text_bytes((double)bytes).text, text_bytes(available).text);
+    } else if (host_bytes > machine->host_memory) {
+        problem = text_format("this run needs %s of host memory per rank, but a rank can have %s",
+                              text_bytes(host_bytes).text, text_bytes(machine->host_memory).text);
+    } else {
         return;
     }
+
     Planner p = {c, machine, estimator_create(c, NULL, machine, measure)};
     list_best_first(&p);
     const Plan* best = p.plans;
-    fail("this run needs %s per rank, but a rank can have %s; %s %s, which needs %s%s",
-         text_bytes((double)bytes).text, text_bytes(available).text,
-         any_fits(&p) ? "the best layout that fits is" : "the smallest layout is",
-         plan_layout_flags(c, &best->layout).text,
-         text_bytes((double)best->memory - machine->workspace).text,
-         any_fits(&p) ? "" : ", so lower -b or -t, or see what more ranks need with --plan RANKS");
+    const char* needs =
+        text_format("%s", text_bytes((double)best->memory - machine->workspace).text);
+    if (best->host_bytes > 0) {
+        needs = text_format("%s, and %s of host memory", needs,
+                            text_bytes((double)best->host_bytes).text);
+    }
+    const char* flags = text_format("%s", plan_layout_flags(c, &best->layout).text);
+    if (best->fits) {
+        fail("%s; the best layout that fits is %s, which needs %s", problem, flags, needs);
+    }
+    if (best->host_bytes > 0) {
+        needs = text_format("%s where a rank can have %s", needs,
+                            text_bytes(machine->host_memory).text);
+    }
+    fail("%s; the smallest layout is %s, which needs %s, so lower -b or -t, or see what more ranks "
+         "need with --plan RANKS",
+         problem, flags, needs);
 }

@@ -11,7 +11,9 @@
 typedef struct {
     int64_t parameters;      // of the whole model
     double flops_per_token;  // in the whole model's linear layers, forward and backward
-    int64_t parameter_bytes, activation_bytes;
+    int64_t parameter_bytes, activation_bytes;    // on the device
+    int64_t host_bytes;                           // in pinned memory
+    int64_t block_parameters, block_saved_bytes;  // of one block, on this TP rank
     Layout layout;
     int heads;                          // that this rank computes attention for
     int64_t ring_bytes, ulysses_bytes;  // sent for each layer and micro-batch
@@ -45,6 +47,9 @@ typedef struct {
     // Bytes for tensors, the workspace and NCCL. `memory` is what such a device usually has, which
     // is the same at every start, and `free_memory` is what it has now.
     double memory, free_memory;
+
+    // Its share of the node's memory, for --offload. On a CPU the device's tensors are there too.
+    double host_memory;
 } Machine;
 
 // The machine that --plan describes, and this job's. All ranks call the second together, after
@@ -56,6 +61,10 @@ Machine machine_of_job(const Config* config);
 bool machine_has_gpus(const PlanConfig* plan);
 int64_t machine_x_bytes(const PlanConfig* plan);
 
+// The bytes of the host's memory that a rank takes with this many on its device and in pinned
+// memory.
+int64_t machine_host_bytes(const Machine* m, int64_t device_bytes, int64_t pinned_bytes);
+
 bool machine_has_group_in_one_node(const Machine* m, const Group* group);
 int64_t machine_nccl_bytes(const Machine* m, const Mesh* mesh);
 
@@ -65,14 +74,16 @@ double gpu_peak_flops(const char* name);
 // ---------------------------------------------------------------------------------------------
 // One layout (estimate.c)
 
+#define PCIE_RATE 25e9  // bytes per second between a GPU and its host, as PCIe 4.0 x16 reaches
 #define EFFICIENCY 0.4  // the fraction of the peak that the linear layers are assumed to reach
 
 // The bytes are those of the largest rank, and the seconds are those of a step.
 typedef struct {
     ParallelConfig layout;
-    int64_t dp, memory, nccl_bytes, cp_bytes;
+    int64_t dp, memory, host_bytes, nccl_bytes, cp_bytes;
     double imbalance, seconds;
-    bool fits;  // in the memory that is free
+    bool fits_host;  // in the host's memory
+    bool fits;       // there, and in the device's memory that is free
 } Plan;
 
 // It takes its example sequences from `data`, which may be NULL.
@@ -106,4 +117,4 @@ void plan_print(const Config* config, const DataLoader* data, MeasureModel* meas
 
 // Ends a job that needs more bytes on this rank than it has, and says what would fit.
 void plan_check_fit(const Config* config, const Machine* machine, MeasureModel* measure,
-                    int64_t bytes);
+                    const ModelSize* size);

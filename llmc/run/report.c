@@ -49,9 +49,9 @@ static void print_mesh(const Config* c, const Mesh* mesh) {
     FILE* out = fmemopen(scheme, sizeof scheme, "w");
     describe_scheme(out, c, mesh);
     fclose(out);
+    static const char* const ZERO_NAMES[] = {"", ", ZeRO-1", ", ZeRO-3"};
     say("mesh     %d rank%s = DP %d x CP %ld%s x TP %d%s%s", job.size, job.size == 1 ? "" : "s",
-        mesh->dp.size, p->cp, scheme, mesh->tp.size, p->sp ? ", SP" : "",
-        p->zero ? ", ZeRO-1" : "");
+        mesh->dp.size, p->cp, scheme, mesh->tp.size, p->sp ? ", SP" : "", ZERO_NAMES[p->zero]);
 }
 
 static void print_training(const Config* c, const Mesh* mesh) {
@@ -106,6 +106,10 @@ void report_summary(const Run* run, const ModelSize* size) {
         text_bytes((double)size->parameter_bytes + activation_bytes).text,
         text_bytes((double)size->parameter_bytes).text, c->eval ? "" : " and optimizer",
         text_bytes(activation_bytes).text);
+    if (c->parallel.offload != OFFLOAD_NONE) {
+        say("host     %s of pinned memory per rank",
+            text_bytes(job_max((double)size->host_bytes)).text);
+    }
 
     print_data("train", &run->train);
     print_data("val", &run->val);
@@ -158,14 +162,16 @@ void report_step(Run* run, const StepResult* r) {
 
     const int64_t workspace = device_info().is_gpu ? GPU_WORKSPACE_BYTES : 0;
     const json_int_t peak_bytes = (json_int_t)job_max((double)(r->allocated_bytes + workspace));
+    const json_int_t host_bytes = (json_int_t)job_max((double)r->host_bytes);
     const double imbalance = job_sum(r->cp_work.waited_for) / job_sum(r->cp_work.computed);
     const json_int_t cp_bytes = (json_int_t)job_max((double)r->cp_bytes);
     log_write(run, &run->log,
-              json_pack("{sI sf sf sf sf sf sI sI sf sI sI}", "step", (json_int_t)run->step, "loss",
-                        r->loss, "grad_norm", r->grad_norm, "lr", r->lr, "seconds", r->seconds,
-                        "tokens_per_s", tokens_per_s, "peak_bytes", peak_bytes, "cp_bytes",
-                        cp_bytes, "cp_imbalance", imbalance, "targets", (json_int_t)r->targets,
-                        "tokens", (json_int_t)run->step * c->data.tokens_per_step));
+              json_pack("{sI sf sf sf sf sf sI sI sI sf sI sI}", "step", (json_int_t)run->step,
+                        "loss", r->loss, "grad_norm", r->grad_norm, "lr", r->lr, "seconds",
+                        r->seconds, "tokens_per_s", tokens_per_s, "peak_bytes", peak_bytes,
+                        "host_bytes", host_bytes, "cp_bytes", cp_bytes, "cp_imbalance", imbalance,
+                        "targets", (json_int_t)r->targets, "tokens",
+                        (json_int_t)run->step * c->data.tokens_per_step));
 }
 
 // Prints the table of the loss by position, and returns it as a list.

@@ -177,7 +177,8 @@ typedef struct {
     double attention_flops;   // of this rank
     CpWork cp_work;           // of this rank
     int64_t cp_bytes;         // sent by this rank
-    int64_t allocated_bytes;  // by this rank
+    int64_t allocated_bytes;  // by this rank, on its device
+    int64_t host_bytes;       // and in pinned memory
 } StepResult;
 
 // Sums of losses by position in the document, in the buckets 0, 1, 2-3, 4-7 and so on.

@@ -1,8 +1,9 @@
-// --trace: each rank's timeline, in the JSON that ui.perfetto.dev opens. A rank has two tracks:
+// --trace: each rank's timeline, in the JSON that ui.perfetto.dev opens. A rank has three tracks:
 //
 //   compute    [ forward                                              ]
 //                 [ attention  ][ wait ][ attention  ]
 //   transfers     [ ring shift         ]
+//   copies     [ fetch weights ]
 //
 // The times are those at which the device ran the work, not those at which the host queued it.
 #include <errno.h>
@@ -47,6 +48,7 @@ void trace_open(const char* path) {
         for (int rank = 0; rank < job.size; rank++) {
             write_name("thread", "compute", rank, STREAM_COMPUTE);
             write_name("thread", "transfers", rank, STREAM_TRANSFERS);
+            write_name("thread", "copies", rank, STREAM_COPIES);
             write_name("process", "rank", rank, STREAM_COMPUTE);
         }
     }

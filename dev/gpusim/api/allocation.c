@@ -29,7 +29,8 @@ cudaError_t cudaMallocHost(void** ptr, size_t size) {
 
 cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned flags) {
     (void)flags;  // with unified addressing, all pinned memory is mapped and portable
-    return cudaMallocHost(pHost, size);
+    ENTER_CUDA;
+    return allocate(pHost, size, PINNED_MEMORY);
 }
 
 cudaError_t cudaFree(void* devPtr) {

@@ -1,5 +1,7 @@
 // The CUDA runtime's copies and fills. Each returns as early as the manual's page on "API
 // synchronization behavior" allows. In a dry run nothing moves, and the host reads zeros.
+#include <stdio.h>
+
 #include "registry.h"
 
 typedef enum { PAGEABLE, PINNED, MANAGED, DEVICE } Location;
@@ -8,6 +10,7 @@ typedef struct {
     uint64_t dst, dst_pitch, src, src_pitch;  // without a src, it is a fill
     uint64_t width, rows;
     int byte;
+    char name[48];  // for --log
 } Copy;
 
 static uint64_t extent(const Copy* c, uint64_t pitch) {
@@ -26,6 +29,10 @@ static Location location_of(const char* call, const char* what, uint64_t address
 // A dry run with --counters executes some thread blocks, which need their tables of indices.
 static bool is_skipped(const Copy* c) {
     const bool small_upload = c->src && !memory_is_device(c->src) && c->width * c->rows <= 1 << 20;
+    const Allocation* destination = memory_find(c->dst, 1);
+    if (destination && destination->kind == PINNED_MEMORY) {
+        return sim.dry;
+    }
     return sim.dry && memory_is_device(c->dst) && !(sim.counters && small_upload);
 }
 
@@ -46,7 +53,12 @@ static void queue_copy(Stream* stream, Copy* c) {
     const int passes = !memory_is_device(c->dst) ? 0 : !c->src ? 1 : 2 * memory_is_device(c->src);
     sim.totals.copies++;
     sim.totals.copy_bytes += (int64_t)(passes * c->width * c->rows);
-    stream_add(stream, c->src ? "copy" : "memset", run_copy, c);
+    const char* kind = c->src ? "copy" : "memset";
+    if (c->src && memory_is_device(c->src) != memory_is_device(c->dst)) {
+        kind = memory_is_device(c->dst) ? "upload" : "download";
+    }
+    snprintf(c->name, sizeof c->name, "%s of %lu bytes", kind, c->width * c->rows);
+    stream_add(stream, c->name, run_copy, c);
 }
 
 static cudaError_t copy(const char* call, Copy c, enum cudaMemcpyKind kind, cudaStream_t handle,
