@@ -53,30 +53,34 @@ def test_the_table_of_one_step():
 
 def read_streams(log):
     """Returns the names of the work in a file of --log, in the order queued. With each comes the
-    set of the work that must finish before it starts, by index."""
+    set of the work that must finish before it starts, as an integer with a bit for each index."""
     names, before = [], []
     entries = defaultdict(list)  # of each stream: a position, and the work that has finished there
-    seen_by_host = set()
+    seen_by_host = 0
 
     def finished_at(point):
         stream, position = point.split(":")
-        return next((done for at, done in entries[stream][::-1] if at <= int(position)), set())
+        return next((done for at, done in reversed(entries[stream]) if at <= int(position)), 0)
 
     for line in log.read_text().splitlines():
         point, name = line.split(" ", 1)
         is_wait = name.startswith("wait ")
-        awaited = finished_at(name.removeprefix("wait ")) if is_wait else set()
+        awaited = finished_at(name.removeprefix("wait ")) if is_wait else 0
         if point == "host":
             seen_by_host |= awaited
             continue
         done = finished_at(point) | awaited | seen_by_host
         if not is_wait:
             before.append(done)
-            done = done | {len(names)}
+            done = done | 1 << len(names)
             names.append(name)
         stream, position = point.split(":")
         entries[stream].append((int(position), done))
     return names, before
+
+
+def can_overlap(before, a, b):
+    return not before[a] & 1 << b and not before[b] & 1 << a
 
 
 def overlaps(tmp, program, flags):
@@ -88,7 +92,9 @@ def overlaps(tmp, program, flags):
     transfers = [i for i, name in enumerate(names) if name.startswith("ncclSendRecv")][1:]
     assert {names[i] for i in transfers} == {"ncclSendRecv on 8 blocks"}
     kernels = [i for i, name in enumerate(names) if "hopper_" in name and i > transfers[0]]
-    return [[n for n, k in enumerate(kernels) if k > i and i not in before[k]] for i in transfers]
+    return [
+        [n for n, k in enumerate(kernels) if k > i and can_overlap(before, i, k)] for i in transfers
+    ]
 
 
 def test_a_ring_step_overlaps_its_transfer(tmp):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from gpusim_cluster import read_streams, read_totals
+from gpusim_cluster import can_overlap, read_streams, read_totals
 from harness import SMALL, checkpoint, mutant, sample_text, simulate, slow_case
 from test_cuda import check, train
 
@@ -77,15 +77,15 @@ def test_the_host_waits_once_a_step(tmp):
     assert waits("-x 4 -d 192") - waits("-x 1") == 3
 
 
-def moves_of_the_second_step(log):
-    """The copies and the collectives of weights and gradients in the second step's two passes. With
-    each comes whether it can run at the same time as a matmul."""
+def read_moves(log, until_the_end=False):
+    """The copies and the collectives of weights and gradients in the last step, up to its last
+    matmul. With each comes whether it can run at the same time as a matmul."""
     names, before = read_streams(log)
     first = max(i for i, name in enumerate(names) if "embedding_forward" in name)
     matmuls = [i for i, name in enumerate(names) if name == "cublasLtMatmul" and i > first]
     return [
-        (names[i], any(i not in before[m] and m not in before[i] for m in matmuls))
-        for i in range(first, matmuls[-1])
+        (names[i], any(can_overlap(before, i, m) for m in matmuls))
+        for i in range(first, len(names) if until_the_end else matmuls[-1])
         if re.match("upload|download|nccl(AllGather|ReduceScatter) on 8 ", names[i])
     ]
 
@@ -96,7 +96,7 @@ def test_copies_and_gathers_overlap_the_blocks(tmp, mesh, ranks):
     fetched again and 4 have their activations moved twice. 5 are put away during the pass."""
     flags = "-i", sample_text(tmp), "--layers 6 -t 64 -x 2 --offload all -o none", mesh
     train(f"--dry --log '{tmp}/log'", *flags, ranks=ranks).succeeds()
-    moves = moves_of_the_second_step(tmp / "log.0")
+    moves = read_moves(tmp / "log.0")
     copies = [overlaps for name, overlaps in moves if not name.startswith("nccl")]
     gathers = [overlaps for name, overlaps in moves if name.startswith("ncclAllGather")]
     sums = [overlaps for name, overlaps in moves if name.startswith("ncclReduceScatter")]
