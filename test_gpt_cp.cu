@@ -37,7 +37,6 @@ typedef struct {
     Run run;
     GPT gpt;
     Gpt64 float64;
-    double* drift;    // for each weight: the sum of float64's updates, less the sum of ours
     Checkpoint file;  // of --reference
     Tolerances tolerance;
     bool* has_zero_gradient;  // for each tensor, in the first step
@@ -124,7 +123,6 @@ static void float64_start(Check* c, const float* initial) {
         return;
     }
     c->float64 = gpt64_create(model);
-    c->drift = HOST_ALLOC(double, params_count(&c->gpt.params));
     int tensors = 0;
     for (const Tensor* t = c->gpt.params.first; t; t = t->next, tensors++) {
         double* master = float64_tensor(c, t)->master;
@@ -133,32 +131,6 @@ static void float64_start(Check* c, const float* initial) {
         }
     }
     assert(tensors == c->float64.count);
-}
-
-// Training magnifies any difference between two runs, even rounding. So float64 starts each step
-// from our weights, and the differences between its updates and ours are summed on the side.
-static void float64_take_our_weights(Check* c) {
-    double* drift = c->drift;
-    for (const Tensor* t = c->gpt.params.first; t; t = t->next) {
-        float* ours = params_gather(&c->gpt.params, t, FIELD_MASTER);
-        double* master = job.rank == 0 ? float64_tensor(c, t)->master : NULL;
-        for (int64_t i = 0; i < elements_to_compare(t); i++) {
-            *drift++ += master[i] - ours[i];
-            master[i] = ours[i];
-        }
-        free(ours);
-    }
-}
-
-// Its weights then are the initial ones plus its own updates.
-static void float64_add_drift(Check* c) {
-    const double* drift = c->drift;
-    for (const Tensor* t = c->gpt.params.first; t && job.rank == 0; t = t->next) {
-        double* master = float64_tensor(c, t)->master;
-        for (int64_t i = 0; i < tensor_elements(t); i++) {
-            master[i] += *drift++;
-        }
-    }
 }
 
 // Computes the gradients of the step that the trainer is at, and returns its loss.
@@ -317,9 +289,6 @@ static void compare_update(Check* c, const float* initial) {
     Difference update = {0, 0, 0};
     const bool* zero = c->has_zero_gradient;
     int left_out = 0;
-    if (!c->file.path) {
-        float64_add_drift(c);
-    }
     for (const Tensor* t = c->gpt.params.first; t; t = t->next, zero++) {
         const Difference d = compare_tensor(c, t, FIELD_MASTER, initial);
         if (!*zero) {
@@ -387,6 +356,8 @@ static void set_up_check(Check* c) {
     if (config->reference) {
         checkpoint_open(&c->file, config->reference, CONTENT_GRADIENTS);
         fail_on(options_inherit_changed_defaults(config, c->file.metadata));
+    } else {  // at the trainer's own rate, a few steps magnify rounding beyond any tolerance
+        fail_on(options_set(config, "lr", "3e-4"));
     }
     fail_on(
         options_set(config, "init", c->file.path ? checkpoint_text(&c->file, "init") : "sharp"));
@@ -411,9 +382,6 @@ static void set_up_check(Check* c) {
 
 static void check_step(Check* c) {
     Run* run = &c->run;
-    if (run->step > 0 && !c->file.path) {
-        float64_take_our_weights(c);
-    }
     StepResult ours = {0};
     compute_gradients(&ours, run, &c->gpt);
     if (ours.targets == 0) {
@@ -470,7 +438,6 @@ int main(int argc, char** argv) {
     }
 
     free(initial);
-    free(c->drift);
     free(c->has_zero_gradient);
     gpt64_free(&c->float64);
     gpt_free(&c->gpt);

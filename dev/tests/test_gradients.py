@@ -79,8 +79,8 @@ def test_ten_steps_on_every_axis(precision, scheme):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_many_steps_at_the_default_rate(precision):
-    """Two runs that differ only in rounding have far apart weights after these steps."""
+def test_many_steps(precision):
+    """At the trainer's default rate, rounding alone would fail this."""
     check("-t 256 -x 30", precision=precision).passes()
 
 

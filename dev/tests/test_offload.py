@@ -113,7 +113,7 @@ def test_the_trace_has_the_copies(tmp):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_plan_is_exact(tmp, mode):
-    flags = "--layers 5 -t 301 -d 602 --cp 4 --ulysses 2 --cp-layout zigzag", mode
+    flags = "--layers 5 -t 301 -d 602 --cp 4 --ulysses 2 --cp-scheme ring", mode
     layout, plan = next(iter(plans(*flags, "--plan 4").items()))
     run = "-i", sample_text(tmp), *flags, layout, "-x 1 -o", tmp
     train(*run, ranks=4, precision="bf16").succeeds()

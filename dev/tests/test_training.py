@@ -81,9 +81,20 @@ def test_what_the_user_sees(tmp):
     assert len(steps) == 6, out
 
     lines = [json.loads(line) for line in (tmp / "new/run/log.jsonl").read_text().splitlines()]
-    keys = ["step", "loss", "grad_norm", "lr", "seconds", "tokens_per_s", "peak_bytes", "cp_bytes"]
+    keys = [
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "seconds",
+        "tokens_per_s",
+        "peak_bytes",
+        "host_bytes",
+    ]
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 4, 5, 6, 6]
-    assert list(lines[0]) == [*keys, "cp_imbalance", "targets", "tokens"] and list(lines[4]) == [
+    assert list(lines[0]) == [*keys, "cp_bytes", "cp_imbalance", "targets", "tokens"] and list(
+        lines[4]
+    ) == [
         "step",
         "val_loss",
         "val_accuracy",
@@ -118,9 +129,9 @@ def check_trace(path):
     spans = [event for event in json.loads(path.read_text()) if event["ph"] == "X"]
     pairs = [s["args"]["pairs"] // 2 for s in spans if s["name"] == "attention forward"]
     assert pairs == [256 * 257 // 2, 0, 256 * 257 // 2, 256 * 256] * 2
-    for track in range(1, 5):
+    for track in (1, 2, 4, 5):  # each rank's third track has copies, and this run has none
         mine, ends = [span for span in spans if span["tid"] == track], [math.inf]
-        names = {"ring shift", "all-reduce"} if track % 2 == 0 else {"forward", "loss", "backward"}
+        names = {"ring shift", "all-reduce"} if track % 3 == 2 else {"forward", "loss", "backward"}
         assert names <= {span["name"] for span in mine}
         assert [span["ts"] for span in mine] == sorted(span["ts"] for span in mine)
         for span in mine:  # they nest, as Perfetto requires
