@@ -179,7 +179,7 @@ def test_counters():
 
 
 def test_command_line():
-    simulate("--gpu v100", "true").rejects("a100, rtx4090, h100", "v100")
+    simulate("--gpu v100", "true").rejects("a100, rtx3060, rtx4090, h100", "v100")
     simulate("--gpus many", "true").rejects("--gpus", "many")
     simulate("--fast", "true").rejects("--fast")
     result = simulate("", "true")
