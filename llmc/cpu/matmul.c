@@ -76,7 +76,7 @@ static bool is_slower_than_ours(void) {
     const dnnl_cpu_isa_t isa = dnnl_get_effective_cpu_isa();
     const bool emulates = isa == dnnl_cpu_isa_avx512_core || isa == dnnl_cpu_isa_avx512_core_vnni;
     const bool lacks_amx = isa == dnnl_cpu_isa_avx512_core_bf16 && PER_WORD == 2;
-    return X_IS_BF16 && (emulates || lacks_amx);
+    return (emulates || lacks_amx) && X_IS_BF16;
 #else
     return false;
 #endif

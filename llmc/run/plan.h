@@ -111,7 +111,7 @@ typedef struct {
     char text[128];
 } LayoutFlags;
 
-LayoutFlags plan_layout_flags(const Config* config, const ParallelConfig* layout);
+LayoutFlags plan_layout_flags(const Config* config, const ParallelConfig* p);
 
 void plan_print(const Config* config, const DataLoader* data, MeasureModel* measure);
 
