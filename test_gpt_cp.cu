@@ -208,6 +208,7 @@ static Difference compare_tensor(const Check* c, const Tensor* t, Field field,
         computed = field == FIELD_GRAD ? float64_tensor(c, t)->grad : float64_tensor(c, t)->master;
     }
     for (int64_t i = 0; i < elements_to_compare(t); i++) {
+        assert(stored || computed);
         const double theirs = stored ? stored[i] : computed[i];
         d.error += pow(ours[i] - theirs, 2);
         d.reference += pow(theirs - (initial ? initial[i] : 0), 2);

@@ -291,7 +291,6 @@ float* checkpoint_read(const Checkpoint* file, const char* prefix, const Tensor*
     char* name = text_format("%s%s", prefix, t->name);
     float* data = NULL;
     fail_on(read_tensor(&data, file, name, t));
-    assert(data);
     free(name);
     return data;
 }

@@ -37,8 +37,7 @@ uint64_t checkpoint_number(const Checkpoint* file, const char* key);
 int64_t checkpoint_count(const Checkpoint* file, const char* key);
 
 // Returns the stored tensor `prefix` + t->name, which the caller frees.
-float* checkpoint_read(const Checkpoint* file, const char* prefix, const Tensor* t)
-    __attribute__((returns_nonnull));
+float* checkpoint_read(const Checkpoint* file, const char* prefix, const Tensor* t);
 
 // Fills this rank's share of the parameters, and compares every checksum. It does not communicate.
 MUST_USE Error checkpoint_load(Params* params, const Checkpoint* file, Content content);
