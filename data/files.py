@@ -296,7 +296,7 @@ def table_rows(path: Path, text: Any, delimiters: str) -> Iterator[Row]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise Problem(f"{path} has two columns that are named '{repeated[0]}'")
     for number, cells in enumerate(table, 2):
-        if not any(cells):
+        if not any(cell.strip() for cell in cells):
             continue
         if len(cells) != len(names):
             raise Problem(

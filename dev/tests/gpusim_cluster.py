@@ -14,7 +14,6 @@ from harness import (
     run,
     sample_text,
     simulate,
-    slow_case,
 )
 from test_cuda import train
 from test_plan import plans
@@ -143,9 +142,9 @@ def test_the_watchdog_ends_a_job_whose_cuda_calls_all_block(tmp):
 @pytest.mark.parametrize(
     "layout, ranks, nccl_mib",
     [
-        slow_case("--cp 1", 1, 0),
+        ("--cp 1", 1, 0),
         ("--cp 4 --cp-layout zigzag", 4, 12 * 8 * (1 + 2)),
-        slow_case("--cp 8 --cp-scheme ulysses", 8, 12 * (32 * 7 + 8 * 2)),
+        ("--cp 8 --cp-scheme ulysses", 8, 12 * (32 * 7 + 8 * 2)),
     ],
 )
 def test_free_memory_is_what_nccl_leaves(tmp, layout, ranks, nccl_mib):

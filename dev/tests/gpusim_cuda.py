@@ -33,13 +33,13 @@ GPUS = ["a100", "rtx4090", "h100"]
         ("bf16", "operations short", "--seed 2"),
         ("bf16", "attention short", "--seed 2"),
         ("bf16", "operations", "--seed 1 --refuse epilogue"),
-        slow_case("fp32", "operations", "--seed 1"),
+        ("fp32", "operations", "--seed 1"),
         ("bf16", "attention", "--seed 0 --gpu rtx4090"),
-        slow_case("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
+        ("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
         slow_case("fp32", "attention short", "--seed 1"),
-        slow_case("bf16", "far", "--edges 64"),
+        ("bf16", "far", "--edges 64"),
         ("bf16", "far", "--edges 64 --gpu h100 --sms 2"),
-        slow_case("fp32", "far", "--edges 64"),
+        ("fp32", "far", "--edges 64"),
     ],
 )
 def test_program(precision, command, options):
@@ -63,7 +63,7 @@ def matrix():
             cp = 4 if "ulysses" not in scheme else 3
             flags = f"{model} {SMALL} --heads 4 --kv-heads 2 -t 173 -b 2 -d 519 --cp {cp}"
             cases.append((precision, f"--seed {seed}", flags, cp))
-        yield from (case if n == i % 3 else slow_case(*case) for n, case in enumerate(cases))
+        yield from cases
     yield "bf16", "--seed 1", f"--cp 6 --ulysses 3 {MODEL} -t 131 --loss-chunk 9 --layers 1", 6
     yield "bf16", "--seed 0", "--cp 2 --heads 1 -t 600 --layers 1 --atomic-dq", 2
     yield "fp32", "--gpus 2", f"--cp 4 --ulysses 2 --cp-scheme megatron {SMALL} -t 99 -z 1 -x 2", 4
@@ -109,7 +109,6 @@ def test_catches_the_loss_of(tmp, fault):
     assert 2 in statuses
 
 
-@slow
 def test_self_check_finds_faulty_kernels(tmp):
     edit = "llmc/cuda/attention_sm80.cu", "lane_key + c / 2 * 8", "lane_key + c / 2 * 8 + 1"
     flags = mutant(tmp, *edit, device="cuda", precision="bf16"), SMALL, "-t 8"
@@ -139,7 +138,6 @@ def test_the_order_of_work_does_not_change_the_bits(tmp):
     assert len({checkpoint(tmp / seed, 2).read_bytes() for seed in "012"}) == 1
 
 
-@slow
 def test_a_run_moves_between_back_ends(tmp):
     text = sample_text(tmp)
     flags = "-i", text, "-j", text, SMALL, "-t 64 -m 2 -l 1e-2 -k constant -o"
@@ -178,7 +176,7 @@ def test_d12_fits_one_gpu(tmp, note, length, gib):
     note(f"{allocated:.1f} GiB")
 
 
-@pytest.mark.parametrize("gpu, ranks, length", [("rtx4090", 1, "256K"), slow_case("h100", 8, "1M")])
+@pytest.mark.parametrize("gpu, ranks, length", [("rtx4090", 1, "256K"), ("h100", 8, "1M")])
 def test_the_chosen_layout_fits(tmp, note, gpu, ranks, length):
     flags = f"-e d12 -t {length} -x 1 -o none -i", sample_text(tmp, 1 << 20 | 1)
     out = train(f"--dry --gpu {gpu}", *flags, ranks=ranks, timeout=1800).succeeds().out
@@ -225,7 +223,6 @@ def test_a_stalled_peer_ends_the_job(tmp, options):
     simulate(options, *harness.stalling(tmp), *command, ranks=2).rejects("not answered for 3 s")
 
 
-@slow
 def test_one_gpu_needs_neither_mpi_nor_nccl():
     variables = "NO_MULTI_GPU=1", "MPICC=/nonexistent", "NCCL_HOME=/nonexistent"
     program = build_cuda("fp32", "alone", *variables, targets="@test_gpt_cp") / "test_gpt_cp"

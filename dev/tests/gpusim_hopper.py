@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import SMALL, build_cuda, checkpoint, mutant, sample_text, simulate, slow
+from harness import SMALL, build_cuda, checkpoint, mutant, sample_text, simulate
 from test_cuda import check, train
 
 ORDERS = [f"--seed {seed} --sms {sms}" for seed, sms in enumerate([2, 2, 3, 4, 132, 1])]
@@ -23,7 +23,6 @@ def test_pipelines(seed):
     simulate(f"--gpu h100 --sms 2 --seed {seed}", program, "hopper pipelines").succeeds()
 
 
-@slow
 def test_operations():
     attention("--seed 3 --sms 3", "short")
 

@@ -5,16 +5,14 @@ from gpusim_simulator import WRONG, check_with_and_without_fault, program
 from harness import simulate, slow_case
 
 
-@pytest.mark.parametrize("name", [slow_case("cutlass"), slow_case("cub"), "instructions"])
+@pytest.mark.parametrize("name", [slow_case("cutlass"), "cub", "instructions"])
 def test_gives_right_results(note, name):
     for options in ("--gpu a100 --seed 0", "--gpu rtx4090 --seed 1", "--gpu h100 --seed 2"):
         lines = simulate(options, program(name)).succeeds().out.splitlines()
     note(lines[-1])
 
 
-@pytest.mark.parametrize(
-    "name", [slow_case("hopper_cub"), "hopper_intrinsics", slow_case("hopper_mma")]
-)
+@pytest.mark.parametrize("name", ["hopper_cub", "hopper_intrinsics", slow_case("hopper_mma")])
 def test_gives_right_results_on_hopper(note, name):
     for seed in (0, 1):
         lines = simulate(f"--gpu h100 --seed {seed}", program(name)).succeeds().out.splitlines()

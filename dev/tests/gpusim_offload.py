@@ -4,7 +4,7 @@ import re
 
 import pytest
 from gpusim_cluster import can_overlap, read_streams, read_totals
-from harness import SMALL, checkpoint, mutant, sample_text, simulate, slow_case
+from harness import SMALL, checkpoint, mutant, sample_text, simulate
 from test_cuda import check, train
 
 STEPS = f"{SMALL} --layers 4 -t 32 -d 128 -x 2 -c 0.1 --clip 0.5"
@@ -18,9 +18,9 @@ STEPS = f"{SMALL} --layers 4 -t 32 -d 128 -x 2 -c 0.1 --clip 0.5"
         ("bf16", "--seed 2 --gpu rtx3060", "--offload all", 1),
         ("fp32", "--seed 3", "-z 3 --cp 3 --cp-scheme balanced --doc-mask", 3),
         ("fp32", "--seed 1 --gpus 1", "--offload all --cp 2 --cp-scheme megatron", 2),
-        slow_case("fp32", "--seed 0", "--offload all --tp 2 --sp", 2),
-        slow_case("fp32", "--seed 1", "--offload all --tp 2 --sp", 2),
-        slow_case("bf16", "--seed 4 --gpu h100", "--offload activations -z 1 --cp 2", 4),
+        ("fp32", "--seed 0", "--offload all --tp 2 --sp", 2),
+        ("fp32", "--seed 1", "--offload all --tp 2 --sp", 2),
+        ("bf16", "--seed 4 --gpu h100", "--offload activations -z 1 --cp 2", 4),
     ],
 )
 def test_gradients(precision, options, flags, ranks):

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from harness import build_cuda, need_cuda, run, simulate, slow_case
+from harness import build_cuda, need_cuda, run, simulate
 
 
-@pytest.mark.parametrize("architecture", [80, slow_case(89), 90])
+@pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_no_spills(architecture):
     need_cuda()
     target = f"build/test-spills-{architecture}/llmc/cuda/attention_sm80.o"

@@ -11,7 +11,7 @@ from test_input import TEXT, masked_shard, shard
 SANITIZE = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
 ENV = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks, and so does an exit on bad input
 OPTIONS = [
-    "-e d6 --arch llama -t 128K -b 2 -d 1M --cp 4 --ulysses 2 --tp 2 --sp -z 1 -r 2 -l 3e-4",
+    "-e d6 --arch llama -t 128K -b 2 -d 1M --cp 4 --ulysses 2 --tp 2 --sp -z 3 --offload all -l 3e-4",
     "--rope-scaling=llama3 --rope-factor 8 --doc-mask --eot 10 -j a b --prompt é -g 1K -y 0",
 ]
 
@@ -76,6 +76,7 @@ def sanitized(program, *flags, precision, ranks):
         ("bf16", 4, "--cp 4 --ulysses 2 --cp-layout contiguous --kv-heads 1 --window 9 -r 2"),
         ("bf16", 3, "--cp 3 --cp-scheme balanced --doc-mask"),
         ("bf16", 8, "--cp 2 --cp-scheme megatron --tp 2 --sp -z 1 --arch gpt2 --vocab 259"),
+        ("bf16", 4, "--cp 2 --tp 2 --sp --offload all --layers 4 --arch qwen3"),
         ("bf16", 3, "--cp 3 --cp-scheme ulysses --heads 4 --kv-heads 2"),
     ],
 )

@@ -99,6 +99,7 @@ SEVERAL = {
     "a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=1).encode(),
     "a.parquet": written(pyarrow.parquet.write_table, TABLE),
     "a.csv": as_table(",").encode(),
+    "with a blank line.csv": (as_table(",") + "  \n").encode(),
     "from a spreadsheet.csv": as_table(";").encode("utf-8-sig"),
     "a.tsv.gz": gzip.compress(as_table("\t").encode()),
 }

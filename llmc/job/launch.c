@@ -131,7 +131,7 @@ static void sleep_until_done(MPI_Request* request) {
 }
 
 void job_all_gather(void* data, int bytes) {
-    if (job.size > 1) {
+    if (launched) {
         MPI_Request request;
         MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, data, bytes, MPI_BYTE, MPI_COMM_WORLD, &request);
         sleep_until_done(&request);
@@ -139,7 +139,7 @@ void job_all_gather(void* data, int bytes) {
 }
 
 void job_broadcast(void* data, int bytes) {
-    if (job.size > 1) {
+    if (launched) {
         MPI_Request request;
         MPI_Ibcast(data, bytes, MPI_BYTE, 0, MPI_COMM_WORLD, &request);
         sleep_until_done(&request);
@@ -161,7 +161,7 @@ void job_reduce_or(void* data, int64_t bytes) {
 }
 
 static void reduce_numbers(double* values, int count, MPI_Op op) {
-    if (job.size > 1) {
+    if (launched) {
         MPI_Request request;
         MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_DOUBLE, op, MPI_COMM_WORLD, &request);
         sleep_until_done(&request);

@@ -93,7 +93,8 @@ static Error add_folder(FileList* list, const char* folder, Split split) {
     const bool has_val_shards = has_shard(&found, SPLIT_VAL);
     const bool has_shards = has_val_shards || has_shard(&found, SPLIT_TRAIN);
     const int count_before = list->count;
-    for (ListedFile* f = found.files; f < found.files + found.count; f++) {
+    for (int i = 0; i < found.count; i++) {
+        ListedFile* f = &found.files[i];
         if (!has_shards || split_of_shard(f->path) == (int)split) {
             append(list, *f);
             f->path = NULL;
@@ -195,7 +196,8 @@ static int compare_inodes_and_paths(const void* a, const void* b) {
 void file_list_remove_repeats(FileList* list) {
     sort(list, compare_inodes_and_paths);
     int kept = 0;
-    for (const ListedFile* f = list->files; f < list->files + list->count; f++) {
+    for (int i = 0; i < list->count; i++) {
+        const ListedFile* f = &list->files[i];
         if (kept > 0 && compare_inodes(f, &list->files[kept - 1]) == 0) {
             free(f->path);
         } else {

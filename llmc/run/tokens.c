@@ -211,11 +211,11 @@ static bool is_json_rows(const TokenFile* f) {
 }
 
 void tokens_reject_json(const TokenStream* stream) {
-    for (const TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
+    for (int i = 0; i < stream->file_count; i++) {
+        const TokenFile* f = &stream->files[i];
         if (f->token_bytes == 1 && is_json_rows(f)) {
             fail("%s has rows of JSON, and the trainer would learn their syntax as text; make "
-                 "shards "
-                 "of it with: python data/prepare.py %s --tokenizer NAME --out DIR",
+                 "shards of it with: python data/prepare.py %s --tokenizer NAME --out DIR",
                  f->path, text_for_shell(f->path));
         }
     }
@@ -238,7 +238,8 @@ void tokens_close(TokenStream* stream) {
 uint64_t tokens_checksum(const TokenStream* stream) {
     int64_t bytes_to_read = 4LL << 30;
     uint64_t crc = 0;
-    for (const TokenFile* f = stream->files; f < stream->files + stream->file_count; f++) {
+    for (int i = 0; i < stream->file_count; i++) {
+        const TokenFile* f = &stream->files[i];
         const int64_t bytes = f->range.count * f->token_bytes;
         if (bytes <= bytes_to_read) {
             crc = crc32_z(crc, f->tokens, bytes);
