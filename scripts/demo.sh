@@ -25,7 +25,11 @@ show() {
 
 every_50th_step() {
     trap '' INT TERM
-    awk '!/^(step|epoch) / || (/^step/ && ($2 + 0 == 1 || $2 % 50 == 0)) { print; fflush() }'
+    while IFS= read -r line; do
+        if [[ ! $line =~ ^(step|epoch)\  || $line =~ ^step\ +(1|[0-9]*[05]0)/ ]]; then
+            echo "$line"
+        fi
+    done
 }
 
 if [[ -z ${DEVICE:-} ]] && nvidia-smi -L &>/dev/null && ! make -s cuda-toolkit; then
