@@ -15,7 +15,7 @@ PCIE_RATE = 25e9
 def dry_run(tmp, note, gpu, ranks, model, tokens, options=""):
     """Returns the plan of the layout that the trainer chose, which must match the run."""
     text = sample_text(tmp, tokens + 1)
-    flags = model, "-t", tokens, "-d", tokens, "-x 1 -o none --host-memory 2000 -i", text
+    flags = model, "-t", tokens, "-d", tokens, "-x 1 -o none --host-memory 4000 -i", text
     options = f"--dry --counters --gpu {gpu} {options}"
     result = train(options, *flags, ranks=ranks, timeout=3000).succeeds()
     layout = re.search(r"\nlayout +(.*-r \d(?: --offload \w+)?)", result.out)[1]
