@@ -107,7 +107,9 @@ def test_cublaslt(misuse, report):
         ("full", WRONG, ""),
     ],
 )
-def test_nccl(misuse, report, options):
+def test_nccl(monkeypatch, misuse, report, options):
+    # Otherwise mpirun may kill the ranks, when one has exited, before the simulator reports it.
+    monkeypatch.setenv("OMPI_MCA_orte_allowed_exit_without_sync", "1")
     check_with_and_without_fault("nccl", misuse, report, options, ranks=3)
 
 

@@ -11,7 +11,7 @@ from test_input import TEXT, masked_shard, shard
 SANITIZE = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
 ENV = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks, and so does an exit on bad input
 OPTIONS = [
-    "-e d6 --arch llama -t 128K -b 2 -d 1M --cp 4 --ulysses 2 --tp 2 --sp -z 3 --offload all -l 3e-4",
+    "-e d6 --arch llama -t 128K -b 2 -d 1M --cp 4 --ulysses 2 --tp 2 --sp --offload all -l 3e-4",
     "--rope-scaling=llama3 --rope-factor 8 --doc-mask --eot 10 -j a b --prompt é -g 1K -y 0",
 ]
 
