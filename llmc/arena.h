@@ -39,7 +39,7 @@ typedef struct {
 static inline int64_t arena_used(const Arena* arena, int when) {
     int64_t bytes = 0;
     for (int i = 0; i < COUNT(arena->used); i++) {
-        if (when & 1 << i) {
+        if (when & (1 << i)) {
             bytes = max64(bytes, arena->used[i]);
         }
     }
@@ -54,7 +54,7 @@ static inline void* arena_alloc(Arena* arena, int when, int64_t bytes) {
     }
     const int64_t offset = arena_used(arena, when);
     for (int i = 0; i < COUNT(arena->used); i++) {
-        if (when & 1 << i) {
+        if (when & (1 << i)) {
             arena->used[i] = offset + round_up(bytes, 256);
         }
     }

@@ -1,4 +1,4 @@
-// Fetches the next block and puts the last one away, for ZeRO-3 and for offloading.
+// Fetches the next block and puts the previous one away, for ZeRO-3 and for offloading.
 //
 // Copies run in order on a stream of their own, and collectives on another. Both start after the
 // computation that is queued before them, so they never overwrite what a block still reads.
@@ -93,7 +93,7 @@ static void wait_for_buffers(Offload* o, int64_t l) {
 // When it moves. The weights always go first, because a ring's sends queue behind their gather.
 
 void offload_forward_wait(Offload* o, int64_t l) {
-    fetch_weights(o, l);  // no earlier block has fetched those of block 0
+    fetch_weights(o, l);  // only block 0 needs this: the others were fetched in a swap
     wait_for_buffers(o, l);
 }
 

@@ -1,6 +1,6 @@
 // Only the running block has to be on the device. At long context it computes for far longer than
-// its tensors take to arrive. So while block l runs, the last block is put away, and the next one
-// is fetched into the same buffers. Even and odd blocks have one set of buffers each.
+// its tensors take to arrive. So while block l runs, the previous block is put away, and the next
+// one is fetched into the same buffers. Even and odd blocks have one set of buffers each.
 //
 //   compute   [ block 3                   ][ block 4                   ][ block 5 ...
 //   even        [ put away 2 ][ fetch 4 ]

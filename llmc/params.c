@@ -103,7 +103,7 @@ static void allocate_kept(Bucket* b, const Params* params, Arena* arena) {
     }
 }
 
-// A chunk of 4M floats crosses PCIe at full speed, and a small model needs no more than a block.
+// Large chunks mean few copies. But a small model should not pay for more than one block's part.
 static void allocate_chunk(Params* params, const Bucket* block, Arena* arena) {
     params->chunk.count = min64(block->kept.count, 1 << 22);
     params->chunk.weight = ALLOC_X(arena, UPDATE, params->chunk.count);

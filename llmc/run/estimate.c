@@ -339,9 +339,11 @@ static double update_seconds(const Machine* m, const Config* c, const Mesh* mesh
         (parameters - (double)fetched) * (double)((int64_t)sizeof(float) + gathered_bytes);
     const double sent = bytes * (1 - 1.0 / mesh->replicas.size);
 
-    // The gradient comes twice. The master weight and both moments come and go, and the weight
-    // goes.
-    const double copied_bytes = (double)(8 * (int64_t)sizeof(float) + c->x_bytes);
+    // The gradient is uploaded for its norm. Then it is uploaded again with the master weight and
+    // both moments, and those three are downloaded with the new weight.
+    const int64_t uploaded_bytes = 5 * (int64_t)sizeof(float);
+    const int64_t downloaded_bytes = 3 * (int64_t)sizeof(float) + c->x_bytes;
+    const double copied_bytes = (double)(uploaded_bytes + downloaded_bytes);
     const double copied =
         p->offload == OFFLOAD_ALL ? parameters / mesh->replicas.size * copied_bytes : 0;
     return transfer_seconds(m, &mesh->replicas, sent, 1) + copied / PCIE_RATE;

@@ -76,8 +76,8 @@ int64_t machine_x_bytes(const PlanConfig* plan) {
     return is_another_build ? sizeof(bf16) : sizeof(floatX);
 }
 
-#define USABLE_SHARE \
-    0.9  // of a host's memory; the rest is for the system and the trainer's own data
+// A tenth of a host's memory is left to the system and to the trainer's own code and data.
+#define USABLE_SHARE 0.9
 
 static Machine cpu_machine(double memory, int ranks, int ranks_per_node) {
     const double share = memory / ranks_per_node;

@@ -138,9 +138,14 @@ static bool has_effect(const Planner* p, const ParallelConfig* layout) {
     if (layout->offload == OFFLOAD_ALL) {
         return true;
     }
-    const bool shards = layout->tp < p->machine->ranks && (trains || layout->zero == ZERO_3);
-    return (shards || layout->zero <= asked->zero) &&
-           (trains || (layout->recompute <= asked->recompute && layout->offload <= asked->offload));
+    const bool has_replicas = layout->tp < p->machine->ranks;
+    const bool zero_saves_memory = has_replicas && (trains || layout->zero == ZERO_3);
+    if (layout->zero > asked->zero && !zero_saves_memory) {
+        return false;
+    }
+    const bool saves_fewer_activations =
+        layout->recompute > asked->recompute || layout->offload > asked->offload;
+    return trains || !saves_fewer_activations;
 }
 
 // Offloading implies -r 2, and offloading all also implies -z 3.
@@ -496,9 +501,9 @@ void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measu
         needs = text_format("%s, and %s of host memory", needs,
                             text_bytes((double)best->host_bytes).text);
     }
-    const char* flags = text_format("%s", plan_layout_flags(c, &best->layout).text);
+    const LayoutFlags flags = plan_layout_flags(c, &best->layout);
     if (best->fits) {
-        fail("%s; the best layout that fits is %s, which needs %s", problem, flags, needs);
+        fail("%s; the best layout that fits is %s, which needs %s", problem, flags.text, needs);
     }
     if (best->host_bytes > 0) {
         needs = text_format("%s where a rank can have %s", needs,
@@ -506,5 +511,5 @@ void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measu
     }
     fail("%s; the smallest layout is %s, which needs %s, so lower -b or -t, or see what more ranks "
          "need with --plan RANKS",
-         problem, flags, needs);
+         problem, flags.text, needs);
 }
