@@ -139,7 +139,10 @@ static inline int64_t qkv_width(const AttentionShape* shape) {
 typedef struct {
     const int32_t* first;
     const int32_t* end;
-    int64_t pairs, tiles;  // for reports: the visible query-key pairs, and their 128 x 128 tiles
+
+    // These are for reports, and for dividing the work evenly. They may all be zero.
+    int64_t pairs, tiles;  // the visible query-key pairs, and their 128 x 128 tiles
+    Range queries, keys;   // the queries outside see no key, and the keys outside are in no range
 } KeyRanges;
 
 // The queries may attend to several blocks of keys, with one call for each. Between the calls their

@@ -50,8 +50,11 @@ typedef struct {
 
 Tokens layout_tokens_of(const Layout* layout, int rank);  // its row of the table
 
+// Adds the counts to n ranges on the host.
+KeyRanges key_ranges_of(const int32_t* first, const int32_t* end, int64_t n);
+
 // Computes, on the host, each query's range in a block of keys.
-void mask_key_ranges(int32_t* first, int32_t* end, Mask mask, Tokens queries, Tokens keys);
+KeyRanges mask_key_ranges(int32_t* first, int32_t* end, Mask mask, Tokens queries, Tokens keys);
 
 // Counts the work in that block: the TILE x TILE tiles of scores that a kernel cannot skip.
 enum { TILE = 128 };

@@ -3,7 +3,8 @@
 // attention_options, it takes:
 //
 //   short      leave out the longest shapes
-//   pipelines  check only one shape for each head size, with enough tiles to reuse every buffer
+//   pipelines  check only two shapes for each head size, which reuse every buffer and have pieces
+#include "llmc/cp.h"
 #include "tensors.h"
 
 // CAUSAL and WINDOW align the last query with the last key, as FlashAttention does. STRICT aligns
@@ -64,12 +65,18 @@ static Case make_case(Size size, MaskKind mask, int blocks) {
 }
 
 static KeyBlock block_of(const Case* c, int b) {
-    return (KeyBlock){(floatX*)c->qkv.device + q_width(&c->shape),
-                      qkv_width(&c->shape),
-                      c->keys,
-                      {c->bounds[b].device, c->bounds[b + 1].device},
-                      b == 0,
-                      b == c->blocks - 1};
+    const int64_t n = c->shape.queries;
+    int32_t* on_host = HOST_ALLOC(int32_t, 2 * n);
+    for (int64_t i = 0; i < n; i++) {
+        on_host[i] = (int32_t)c->bounds[b].ref[i];
+        on_host[n + i] = (int32_t)c->bounds[b + 1].ref[i];
+    }
+    KeyRanges ranges = key_ranges_of(on_host, on_host + n, n);
+    ranges.first = c->bounds[b].device;
+    ranges.end = c->bounds[b + 1].device;
+    free(on_host);
+    const floatX* kv = (floatX*)c->qkv.device + q_width(&c->shape);
+    return (KeyBlock){kv, qkv_width(&c->shape), c->keys, ranges, b == 0, b == c->blocks - 1};
 }
 
 static double dot(const double* a, const double* b, int n) {
@@ -239,8 +246,9 @@ int main(int argc, char** argv) {
         {70, {1100, 2, 2, 8, 2, 1}},   {1160, {520, 1, 1, 8, 1, 0}},
     };
     const Size pipelines[] = {{390, {390, 2, 1, 64, 2, 0}}, {390, {200, 2, 1, 128, 2, 0}}};
-    // With this many keys, a GPU's thread block loops over the query heads of its KV head.
-    const Size many_keys = {96 << 10, {130, 2, 1, 8, 2, 0}};
+    // On a GPU, each of these tiles of queries has three pieces or more in its second block.
+    const Size pieces[] = {{2600, {20, 1, 1, 64, 1, 0}}, {2600, {20, 1, 1, 128, 1, 0}}};
+    const Size many_keys = {96 << 10, {130, 2, 1, 8, 2, 0}};  // most of which no query sees
     const int64_t max_length = has_argument(argv, "short") ? 512 : INT64_MAX;
     const AttentionOptions options = attention_options(argv);
     job_start();
@@ -249,6 +257,7 @@ int main(int argc, char** argv) {
     if (has_argument(argv, "pipelines")) {
         for (int i = 0; i < COUNT(pipelines); i++) {
             check_case(pipelines[i], CAUSAL, 1);
+            check_case(pieces[i], FULL, 2);
         }
     } else {
         for (int i = 0; i < COUNT(sizes); i++) {
@@ -258,6 +267,9 @@ int main(int argc, char** argv) {
             }
         }
         check_case(many_keys, STRICT, 1);
+        for (int i = 0; i < COUNT(pieces); i++) {
+            check_case(pieces[i], FULL, 2);
+        }
         for (int blocks = 1; blocks <= 2; blocks++) {
             check_extreme(800, blocks);
             check_extreme(-60000, blocks);

@@ -42,18 +42,14 @@ void cp_allocate_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
 void load_block(ContextParallel* cp, int step, Mask mask, Tokens queries, Tokens keys) {
     const int64_t n = queries.count;
     int32_t* first = HOST_ALLOC(int32_t, 2 * n);
-    int32_t* end = first + n;
     int32_t* on_device = cp->range_arrays + 2 * n * step;
-    mask_key_ranges(first, end, mask, queries, keys);
+    KeyRanges ranges = mask_key_ranges(first, first + n, mask, queries, keys);
     device_upload(on_device, first, 2 * n * (int64_t)sizeof(int32_t));
-
-    int64_t pairs = 0;
-    for (int64_t i = 0; i < n; i++) {
-        pairs += end[i] - first[i];
-    }
+    ranges.first = on_device;
+    ranges.end = on_device + n;
     cp->blocks[step] = (KeyBlock){
         .keys = max64(1, keys.count),
-        .ranges = {on_device, on_device + n, pairs, mask_count_tiles(mask, queries, keys)},
+        .ranges = ranges,
         .is_first = step == 0,
         .is_last = step == cp->block_count - 1,
     };

@@ -73,14 +73,37 @@ static int64_t count_below(Tokens keys, int64_t limit, int64_t count, int64_t st
     return count;
 }
 
+// The 128 x 128 tiles that some consecutive queries visit, if they see the keys [first, end).
+static int64_t tiles_between(int64_t first, int64_t end) {
+    return first < end ? ceil_div(end, TILE) - first / TILE : 0;
+}
+
+KeyRanges key_ranges_of(const int32_t* first, const int32_t* end, int64_t n) {
+    KeyRanges ranges = {first, end, .keys = {first[0], end[n - 1] - first[0]}};
+    for (int64_t i = 0; i < n; i++) {
+        if (ranges.pairs == 0) {
+            ranges.queries.first = i;
+        }
+        if (first[i] < end[i]) {
+            ranges.pairs += end[i] - first[i];
+            ranges.queries.count = i + 1 - ranges.queries.first;
+        }
+    }
+    for (int64_t i = 0; i < n; i += TILE) {
+        ranges.tiles += tiles_between(first[i], end[min64(i + TILE, n) - 1]);
+    }
+    return ranges;
+}
+
 // Both lists are ascending, so both ends of the range only move forward.
-void mask_key_ranges(int32_t* first, int32_t* end, Mask mask, Tokens queries, Tokens keys) {
+KeyRanges mask_key_ranges(int32_t* first, int32_t* end, Mask mask, Tokens queries, Tokens keys) {
     for (int64_t i = 0; i < queries.count; i++) {
         const int64_t query = queries.list[i];
         const int64_t earliest = mask_earliest_key(mask, query);
         first[i] = (int32_t)count_below(keys, earliest, i ? first[i - 1] : 0, 1);
         end[i] = (int32_t)count_below(keys, query + 1, i ? end[i - 1] : 0, 1);
     }
+    return key_ranges_of(first, end, queries.count);
 }
 
 // A tile of queries visits all keys from its first query's `first` to its last query's `end`.
@@ -92,9 +115,7 @@ int64_t mask_count_tiles(Mask mask, Tokens queries, Tokens keys) {
         const int64_t last_query = queries.list[min64(i + TILE, queries.count) - 1];
         first = count_below(keys, mask_earliest_key(mask, queries.list[i]), first, TILE);
         end = count_below(keys, last_query + 1, end, TILE);
-        if (first < end) {
-            tiles += ceil_div(end, TILE) - first / TILE;
-        }
+        tiles += tiles_between(first, end);
     }
     return tiles;
 }

@@ -44,8 +44,10 @@ static Attention arguments(const floatX* qkv, float* lse, const KeyBlock& block,
     a.is_first = block.is_first;
     a.is_last = block.is_last;
     a.atomic_dq = attention.options.atomic_dq;
-    a.split_heads = ceil_div(block.keys, 128) * s.kv_heads < ENOUGH_TILES;
-    a.sms = gpu.properties.multiProcessorCount - (gpu.transfer_in_flight ? TRANSFER_SMS : 0);
+    // Only a transfer of keys starts just before attention. Any other has had the time of a matmul
+    // to get its SMs, and thread blocks that find no free SM start when it ends.
+    const bool leaves_sms = gpu.transfer_in_flight && !a.is_only_block();
+    a.sms = gpu.properties.multiProcessorCount - (leaves_sms ? TRANSFER_SMS : 0);
     a.ranges = block.ranges;
     a.q = {qkv, (int)qkv_width(&s), D};
     a.k = {block.kv, (int)block.pitch, D};
@@ -160,10 +162,12 @@ static Error self_check(const Kernels* kernels, int head_size) {
     attention_delta(d->delta, d->dout, d->qkv, queries, D);  // any values will do
     for (const Kernels* k : {PLAIN, kernels}) {
         auto* r = &d->results[k == PLAIN ? 1 : 0];
-        const KeyBlock block = {d->qkv + D, 3 * D, keys, {d->first, d->end}, true, true};
+        const KeyRanges ranges = {d->first, d->end, 0, 0, {0, queries}, {0, keys}};
+        const KeyBlock block = {d->qkv + D, 3 * D, keys, ranges, true, true};
         Attention a = arguments(d->qkv, r->lse, block, {queries, 1, 1, D, 1, 0});
         a.sms = 2;  // so that a persistent thread block takes a second tile
-        k->forward(for_forward(a, r->out, NULL));
+        a.pieces = 2;
+        k->forward(for_forward(a, r->out, d->partial_dq));
         k->backward(for_backward(a, r->dqkv, d->partial_dq, d->dkv, d->dout, d->delta));
     }
     wait_for_self_check(kernels);

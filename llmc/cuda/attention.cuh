@@ -1,8 +1,11 @@
-// What the attention kernels share: their arguments, the order of their tiles, the online softmax,
-// and how they write their results.
+// What the attention kernels share: their arguments, the online softmax, and how they write their
+// results.
 #pragma once
 
 #include "cuda.cuh"
+extern "C" {
+#include "schedule.h"
+}
 
 // A view of a (tokens, heads, head_size) tensor. x.head(h)[t] points to token t of head h.
 template <class T>
@@ -41,8 +44,8 @@ struct Attention {
     float scale, scale_log2;  // 1 / sqrt(head_size), and that times log2(e) for use with exp2
     bool is_first, is_last;   // of the blocks of keys
     bool atomic_dq;
-    bool split_heads;  // see dkv_heads
-    int sms;           // the most that persistent thread blocks may occupy
+    int sms;     // the most that persistent thread blocks may occupy
+    int pieces;  // of each tile, or 0 to let the schedule choose
     KeyRanges ranges;
     Heads<const floatX> q, k, v, dout;
     Sum out, dq, dk, dv;
@@ -57,14 +60,21 @@ struct Attention {
         return {max(first, 0), min(first + group, heads)};
     }
 
-    // A thread block that computes dK and dV owns a tile of keys, and loops over the query heads of
-    // one KV head. With few keys and KV heads that is too little work to fill the GPU: 8K keys with
-    // 2 KV heads are 128 tiles. Each query head then gets thread blocks of its own.
-    int dkv_head_count() const {
-        return split_heads ? heads : kv_heads;
+    // The orders of the thread blocks that own queries, and of those that own keys.
+    Schedule by_queries(int tile_queries, bool can_split) const {
+        const AttentionShape shape = {queries, heads, kv_heads, head_size, group, first_head};
+        return with_pieces(schedule_queries(&shape, &ranges, tile_queries, can_split));
     }
-    DEVICE Span dkv_heads(int index) const {
-        return split_heads ? Span{index, index + 1} : query_heads_of(index);
+    Schedule by_keys(bool orders_dq) const {
+        const AttentionShape shape = {queries, heads, kv_heads, head_size, group, first_head};
+        return with_pieces(schedule_keys(&shape, &ranges, keys, orders_dq));
+    }
+    Schedule with_pieces(Schedule schedule) const {
+        schedule.pieces = pieces ? pieces : schedule.pieces;
+        return schedule;
+    }
+    bool is_only_block() const {  // then there may be no buffer for a partial output
+        return is_first && is_last;
     }
 };
 
@@ -87,33 +97,47 @@ static inline void finish_dq(const Attention& a) {
     }
 }
 
-constexpr int ENOUGH_TILES = 768;  // to fill the GPU a few times
+// The start of the workspace, which is cleared before each launch.
+struct alignas(16) Counters {
+    unsigned pieces_taken;
+    int warps_written[MAX_SPLIT_TILES];  // of all the pieces of a tile
 
-// The order in which tiles of tokens are given to thread blocks. Those that run at the same time
-// should use few heads, because they share each head's tiles in the L2 cache. So the heads go in
-// groups that are just large enough, and within a group the tiles go in ascending order.
-struct Scheduler {
-    int tiles, heads, group;
-
-    Scheduler() = default;
-    Scheduler(int64_t tiles_per_head, int all_heads)
-        : tiles((int)tiles_per_head), heads(all_heads), group(1) {
-        while (group < heads && (group * tiles_per_head < ENOUGH_TILES || heads % group != 0)) {
-            group++;
-        }
-    }
-
-    // Returns the tile with this number in the order, or -1 if there are fewer.
-    DEVICE int tile(unsigned number, int& head) const {
-        head = (int)(number / (tiles * group) * group + number % group);
-        return head < heads ? (int)(number / group % tiles) : -1;
+    // Pieces are numbered as they start, so a thread block waits only for blocks that are running.
+    DEVICE unsigned take_number() {
+        return atomicAdd(&pieces_taken, 1);
     }
 };
 
-// The start of the workspace, which is cleared before a launch that uses it.
-struct alignas(16) Counters {
-    int tiles_taken;
-    int dkv[ENOUGH_TILES * 8];  // for 16 keys of a KV head, the query heads that have added to them
+// A piece's turn to write its result, which comes when all warps of the earlier pieces have.
+struct Turn {
+    int* counter;
+    int earlier_pieces;
+    bool is_last;
+
+    Turn() = default;
+    DEVICE Turn(Counters* counters, const Schedule& schedule, Piece piece)
+        : counter(counters->warps_written + (piece.tile - schedule.first_busy) * schedule.heads +
+                  piece.head),
+          earlier_pieces(piece.index),
+          is_last(piece.index == piece.count - 1) {
+    }
+
+    DEVICE bool is_first() const {
+        return earlier_pieces == 0;
+    }
+    // Each of the piece's `warps` calls these two, before and after it writes.
+    DEVICE void begin(int warps) const {
+        // The vote shows ptxas that the lanes stay together, so it keeps using uniform registers.
+        while (
+            __any_sync(ALL_LANES, !is_first() && counter_read(counter) < earlier_pieces * warps)) {
+        }
+    }
+    DEVICE void end() const {
+        __syncwarp();
+        if (!is_last && lane_id() == 0) {
+            counter_increment(counter);
+        }
+    }
 };
 
 // Returns the keys that any of these queries sees. The key ranges never decrease, so these keys
@@ -246,16 +270,19 @@ DEVICE void add_term(const Sum& sum, int head, Span tokens, const Accumulator<RO
         [&](int) { return scale; });
 }
 
-// Merges a warp's results of the forward pass with those of the earlier blocks of keys.
+// Merges a warp's results of the forward pass with those of the earlier pieces and blocks of keys.
 template <int ROWS, int D>
 DEVICE void write_output(const Attention& a, int head, Span queries, Accumulator<ROWS, D>& out,
-                         const OnlineSoftmax<ROWS>& softmax) {
+                         const OnlineSoftmax<ROWS>& softmax, Turn turn, int warps) {
+    const bool is_first = a.is_first && turn.is_first();
+    const bool is_last = a.is_last && turn.is_last;
+    turn.begin(warps);
     Merged merged[ROWS / 8];
-    bool changes = a.is_first || a.is_last;
+    bool changes = is_first || is_last;
     UNROLLED for (int r = 0; r < ROWS / 8; r++) {
         const int query = queries.first + lane_row(r);
         const bool owns_lse = query < queries.end && lane_col(0) == 0;
-        const float old_lse = owns_lse && !a.is_first ? *a.lse.head(head)[query] : -INFINITY;
+        const float old_lse = owns_lse && !is_first ? *a.lse.head(head)[query] : -INFINITY;
         const float total = warp_sum(softmax.sum[r], 4);
         merged[r] = merge(__shfl_sync(ALL_LANES, old_lse, 0, 4),
                           softmax.max[r] * (float)M_LN2 + logf(total));
@@ -267,34 +294,21 @@ DEVICE void write_output(const Attention& a, int head, Span queries, Accumulator
     }
     if (__any_sync(ALL_LANES, changes)) {
         add_term(
-            a.out, head, queries, out, a.is_first, a.is_last,
+            a.out, head, queries, out, is_first, is_last,
             [&](int r) { return merged[r].old_weight; },
             [&](int r) { return merged[r].new_weight; });
     }
+    turn.end();
 }
 
-// Writes a warp's dK and dV, which it has summed over these query heads. If the KV head has others,
-// they take turns. A head waits only for the one before it, whose thread block has already started.
+// Adds a warp's dK and dV to those of the earlier pieces. Only a single block of keys rounds them.
 template <int ROWS, int D>
-DEVICE void write_dkv(const Attention& a, Counters* counters, Span heads, Span keys,
-                      const Accumulator<ROWS, D>& dk, const Accumulator<ROWS, D>& dv,
-                      float dk_scale, bool is_first = true, bool is_last = true) {
-    const int kv_head = a.kv_head_of(heads.first);
-    const Span all = a.query_heads_of(kv_head);
-    int* counter = counters->dkv + keys.first / 16 * a.kv_heads + kv_head;
-    if (heads.first > all.first) {
-        // The vote shows ptxas that the lanes stay together, so it keeps using uniform registers.
-        while (__any_sync(ALL_LANES, counter_read(counter) < heads.first - all.first)) {
-        }
-    }
-    is_first &= heads.first == all.first;
-    is_last &= heads.end == all.end && a.is_first && a.is_last;
+DEVICE void write_dkv(const Attention& a, int kv_head, Span keys, const Accumulator<ROWS, D>& dk,
+                      const Accumulator<ROWS, D>& dv, float dk_scale, Turn turn, Span queries) {
+    const bool is_first = turn.is_first() && queries.first == 0;
+    const bool is_last = turn.is_last && queries.end == a.queries && a.is_first && a.is_last;
+    turn.begin(BLOCK_TOKENS / ROWS);
     add_term(a.dk, kv_head, keys, dk, is_first, is_last, dk_scale);
     add_term(a.dv, kv_head, keys, dv, is_first, is_last, 1);
-    if (heads.end < all.end) {
-        __syncwarp();
-        if (lane_id() == 0) {
-            counter_increment(counter);
-        }
-    }
+    turn.end();
 }

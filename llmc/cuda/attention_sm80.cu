@@ -1,5 +1,5 @@
 // FlashAttention-2 (Dao, 2023) on the tensor cores of Ampere and later GPUs, in bf16. Read the
-// plain kernels in attention.cu first: they are the same algorithm. Here the data moves like this:
+// plain kernels first: they are the same algorithm. Here the data moves like this:
 //
 //   global memory --cp.async--> Tile in shared memory --ldmatrix--> Fragment --mma--> Accumulator
 //                                                                      ^--round to bf16--+
@@ -9,9 +9,6 @@
 #include "attention.cuh"
 
 constexpr float LOG2E = (float)M_LOG2E;
-
-// A thread block owns this many queries and loops over tiles of keys, or the other way round.
-constexpr int BLOCK_TOKENS = 128;
 
 // ---------------------------------------------------------------------------------------------
 // Tiles in shared memory
@@ -162,25 +159,49 @@ DEVICE void mma_ABt(Accumulator<M, N>& c, const A& a, const Tile<N, K>& b) {
 // ---------------------------------------------------------------------------------------------
 // Thread blocks: their order, their tokens and their mask
 
-static Scheduler schedule(int64_t tokens, int heads) {
-    return {ceil_div(tokens, BLOCK_TOKENS), heads};
+template <class Shared>
+DEVICE Shared& shared_memory() {
+    extern __shared__ __align__(128) char memory[];
+    return *reinterpret_cast<Shared*>(memory);
+}
+
+// Returns the number of this thread block's piece. It comes before any other use of shared memory.
+DEVICE unsigned take_number(Counters* counters) {
+    unsigned& slot = shared_memory<unsigned>();
+    if (threadIdx.x == 0) {
+        slot = counters->take_number();
+    }
+    __syncthreads();
+    const unsigned number = slot;
+    __syncthreads();
+    return uniform((int)number);
 }
 
 struct BlockWork {
-    int head;
+    Piece piece;
     Span tokens;
+
+    // The loops have no registers to keep this in, so the kernels compute it again afterwards.
+    DEVICE BlockWork(const Schedule& schedule, unsigned number, int all_tokens)
+        : piece(schedule_piece(&schedule, opaque(number))),
+          tokens{piece.tile * BLOCK_TOKENS, min((piece.tile + 1) * BLOCK_TOKENS, all_tokens)} {
+    }
+
     DEVICE Span warp_tokens(int rows) const {
         return {tokens.first + rows * warp_id(), tokens.end};
     }
 };
 
-// Thread blocks start in the order of their number. Under a causal mask, the last queries and the
-// first keys have the most work. These go first, or the launch would end with one running alone.
-DEVICE BlockWork block_work(const Scheduler& scheduler, unsigned number, int tokens, bool reverse) {
-    int head;
-    const int index = scheduler.tile(number, head);
-    const int first = (reverse ? scheduler.tiles - 1 - index : index) * BLOCK_TOKENS;
-    return {head, {first, min(first + BLOCK_TOKENS, tokens)}};
+// An SM of a consumer GPU has 100 KiB of shared memory, and each thread block takes 1 KiB more than
+// it asks for. Blocks of four warps must fit twice, or too few warps are left to hide latency.
+constexpr int HALF_OF_A_CONSUMER_SM = 49 << 10;
+
+template <class... Args>
+static void launch_pieces(void (*kernel)(Attention, Schedule, Counters*, Args...), int threads,
+                          int shared_bytes, const Attention& a, Schedule schedule, Args... args) {
+    device_fill(gpu.workspace, 0, sizeof(Counters));
+    launch(kernel, schedule_length(&schedule), threads, shared_bytes, a, schedule,
+           (Counters*)gpu.workspace, args...);
 }
 
 // The key ranges of a thread block's queries, in shared memory.
@@ -210,13 +231,6 @@ struct Mask {
     }
 };
 
-template <class Shared>
-DEVICE Shared& shared_memory() {
-    static_assert(sizeof(Shared) <= 99 << 10, "consumer GPUs have only 99 KiB");
-    extern __shared__ __align__(128) char memory[];
-    return *reinterpret_cast<Shared*>(memory);
-}
-
 // ---------------------------------------------------------------------------------------------
 // The forward pass
 //
@@ -227,38 +241,38 @@ DEVICE Shared& shared_memory() {
 //   cp.async       V0         | K1                   | V1         | K2
 
 // Each kernel has a struct with its tile sizes and its shared memory, for head sizes up to D.
-template <int D>
+template <int D, int KEYS>  // the keys in a tile
 struct Forward {
-    static constexpr int ROWS = 32;                 // queries of a warp
-    static constexpr int KEYS = D == 64 ? 96 : 48;  // in a tile; 128 and 64 would spill registers
+    static constexpr int ROWS = 32;  // queries of a warp
     static constexpr int BLOCK_SIZE = BLOCK_TOKENS / ROWS * WARP;
     Tile<BLOCK_TOKENS, D> q;
     Tile<KEYS, D> k, v;
     Mask mask;
 };
 
-template <int D>
-__global__ void __launch_bounds__(Forward<D>::BLOCK_SIZE)
-    flash_forward_kernel(Attention a, Scheduler scheduler) {
-    constexpr int ROWS = Forward<D>::ROWS;
-    constexpr int KEYS = Forward<D>::KEYS;
-    constexpr int BLOCK_SIZE = Forward<D>::BLOCK_SIZE;
-    auto& smem = shared_memory<Forward<D>>();
-    const BlockWork work = block_work(scheduler, blockIdx.x, a.queries, true);
+template <int D, int KEYS>
+__global__ void __launch_bounds__(Forward<D, KEYS>::BLOCK_SIZE)
+    flash_forward_kernel(Attention a, Schedule schedule, Counters* counters) {
+    constexpr int ROWS = Forward<D, KEYS>::ROWS;
+    constexpr int BLOCK_SIZE = Forward<D, KEYS>::BLOCK_SIZE;
+    auto& smem = shared_memory<Forward<D, KEYS>>();
+    const unsigned number = take_number(counters);
+    const BlockWork work(schedule, number, a.queries);
     const Span queries = work.tokens;
     const Span keys = keys_of(a.ranges, queries);
     const int warp = warp_id();
-    const int kv_head = a.kv_head_of(work.head);
+    const int kv_head = a.kv_head_of(work.piece.head);
     const Heads<const bf16> k = a.k.head(kv_head);
     const Heads<const bf16> v = a.v.head(kv_head);
+    const int stride = schedule.pieces * KEYS;
+    int key = keys.first + work.piece.index * KEYS;
 
     smem.mask.load(a.ranges, queries);
-    smem.q.template load_async<BLOCK_SIZE>(a.q.head(work.head), queries.first, queries.end);
-    smem.k.template load_async<BLOCK_SIZE>(k, keys.first, keys.end);
+    smem.q.template load_async<BLOCK_SIZE>(a.q.head(work.piece.head), queries.first, queries.end);
+    smem.k.template load_async<BLOCK_SIZE>(k, key, keys.end);
     const RowsOf<Tile<BLOCK_TOKENS, D>> q = {smem.q, ROWS * warp};
     Accumulator<ROWS, D> out;
     OnlineSoftmax<ROWS> softmax;
-    int key = keys.first;
     do {  // if there are no keys, this runs once on a fully masked tile
         cp_async_wait_and_sync();
         smem.v.template load_async<BLOCK_SIZE>(v, key, keys.end);
@@ -266,31 +280,40 @@ __global__ void __launch_bounds__(Forward<D>::BLOCK_SIZE)
         mma_ABt(scores, q, smem.k);
 
         cp_async_wait_and_sync();
-        if (key + KEYS < keys.end) {
-            smem.k.template load_async<BLOCK_SIZE>(k, key + KEYS, keys.end);
+        if (key + stride < keys.end) {
+            smem.k.template load_async<BLOCK_SIZE>(k, key + stride, keys.end);
         }
         smem.mask.apply(scores, ROWS * warp, key, -INFINITY);
         softmax.update_max(scores, a.scale_log2);
         softmax.rescale(out);
         softmax.exponentiate(scores, a.scale_log2);
         mma_AB(out, scores, smem.v);
-        key += KEYS;
+        key += stride;
     } while (key < keys.end);
 
-    // The loop has no registers to keep the work in, so it is computed again.
-    const BlockWork again = block_work(scheduler, opaque(blockIdx.x), a.queries, true);
-    write_output(a, again.head, again.warp_tokens(ROWS), out, softmax);
+    const BlockWork again(schedule, number, a.queries);
+    write_output(a, again.piece.head, again.warp_tokens(ROWS), out, softmax,
+                 {counters, schedule, again.piece}, BLOCK_SIZE / WARP);
 }
 
-template <int D>
+template <int D, int KEYS>
 static void launch_forward(const Attention& a) {
-    const Scheduler s = schedule(a.queries, a.heads);
-    launch(flash_forward_kernel<D>, s.tiles * s.heads, Forward<D>::BLOCK_SIZE, sizeof(Forward<D>),
-           a, s);
+    using F = Forward<D, KEYS>;
+    launch_pieces(flash_forward_kernel<D, KEYS>, F::BLOCK_SIZE, sizeof(F), a,
+                  a.by_queries(BLOCK_TOKENS, !a.is_only_block()));
 }
 
+// Tiles of 128 and 64 keys would spill registers.
 void ampere_forward(const Attention& a) {
-    (a.head_size <= 64 ? launch_forward<64> : launch_forward<128>)(a);
+    const bool is_consumer_gpu = gpu.properties.sharedMemPerMultiprocessor <= 100 << 10;
+    static_assert(sizeof(Forward<128, 32>) <= HALF_OF_A_CONSUMER_SM);
+    if (a.head_size <= 64) {
+        launch_forward<64, 96>(a);
+    } else if (is_consumer_gpu) {
+        launch_forward<128, 32>(a);
+    } else {
+        launch_forward<128, 48>(a);
+    }
 }
 
 // ---------------------------------------------------------------------------------------------
@@ -324,15 +347,17 @@ struct Dq {
 
 template <int D>
 __global__ void __launch_bounds__(Dq<D>::BLOCK_SIZE)
-    flash_dq_kernel(Attention a, Scheduler scheduler) {
+    flash_dq_kernel(Attention a, Schedule schedule, Counters* counters) {
     constexpr int ROWS = Dq<D>::ROWS;
     constexpr int KEYS = Dq<D>::KEYS;
     constexpr int BLOCK_SIZE = Dq<D>::BLOCK_SIZE;
     auto& smem = shared_memory<Dq<D>>();
-    const BlockWork work = block_work(scheduler, blockIdx.x, a.queries, true);
+    const unsigned number = take_number(counters);
+    const BlockWork work(schedule, number, a.queries);
+    const int head = work.piece.head;
     const Span queries = work.tokens;
     const Span keys = keys_of(a.ranges, queries);
-    if (keys.first == keys.end && !a.is_first && !a.is_last) {
+    if (keys.first == keys.end && !a.is_first && !a.is_last) {  // for all the tile's pieces
         return;
     }
 
@@ -340,26 +365,28 @@ __global__ void __launch_bounds__(Dq<D>::BLOCK_SIZE)
     float delta[ROWS / 8];
     UNROLLED for (int r = 0; r < ROWS / 8; r++) {
         const int query = min(work.warp_tokens(ROWS).first + lane_row(r), queries.end - 1);
-        lse[r] = LOG2E * *a.lse.head(work.head)[query];
-        delta[r] = *a.delta.head(work.head)[query];
+        lse[r] = LOG2E * *a.lse.head(head)[query];
+        delta[r] = *a.delta.head(head)[query];
     }
     smem.mask.load(a.ranges, queries);
-    const auto q = load_to_registers<ROWS>(smem.buffer, a.q.head(work.head), queries);
-    const auto dout = load_to_registers<ROWS>(smem.buffer, a.dout.head(work.head), queries);
+    const auto q = load_to_registers<ROWS>(smem.buffer, a.q.head(head), queries);
+    const auto dout = load_to_registers<ROWS>(smem.buffer, a.dout.head(head), queries);
 
-    const int kv_head = a.kv_head_of(work.head);
+    const int kv_head = a.kv_head_of(head);
     const auto load_stage = [&](int stage, int key) {
         smem.stages[stage].k.template load_async<BLOCK_SIZE>(a.k.head(kv_head), key, keys.end);
         smem.stages[stage].v.template load_async<BLOCK_SIZE>(a.v.head(kv_head), key, keys.end);
     };
-    if (keys.first < keys.end) {
-        load_stage(0, keys.first);
+    const int first_key = keys.first + work.piece.index * KEYS;
+    const int stride = schedule.pieces * KEYS;
+    if (first_key < keys.end) {
+        load_stage(0, first_key);
     }
     Accumulator<ROWS, D> dq;
-    for (int key = keys.first, stage = 0; key < keys.end; key += KEYS, stage ^= 1) {
+    for (int key = first_key, stage = 0; key < keys.end; key += stride, stage ^= 1) {
         cp_async_wait_and_sync();
-        if (key + KEYS < keys.end) {
-            load_stage(stage ^ 1, key + KEYS);
+        if (key + stride < keys.end) {
+            load_stage(stage ^ 1, key + stride);
         }
         const auto& tiles = smem.stages[stage];
         Accumulator<ROWS, KEYS> p;   // first S, then P
@@ -371,7 +398,13 @@ __global__ void __launch_bounds__(Dq<D>::BLOCK_SIZE)
         ds.for_each([&](float& x, int r, int c) { x = p.x[r][c] * (x - delta[r]); });
         mma_AB(dq, ds, tiles.k);
     }
-    add_term(a.dq, work.head, work.warp_tokens(ROWS), dq, a.is_first, a.is_last, a.scale);
+
+    const BlockWork again(schedule, number, a.queries);
+    const Turn turn(counters, schedule, again.piece);
+    turn.begin(BLOCK_SIZE / WARP);
+    add_term(a.dq, again.piece.head, again.warp_tokens(ROWS), dq, a.is_first && turn.is_first(),
+             a.is_last && turn.is_last, a.scale);
+    turn.end();
 }
 
 // What the dkv kernel needs for each query. A small kernel first gathers these into an array of
@@ -404,7 +437,6 @@ struct Dkv {
         Tile<QUERIES, D> q, dout;
         QueryStats stats[QUERIES];
     } stages[2];
-    BlockWork work;                  // the registers are full
     Tile<BLOCK_TOKENS, QUERIES> ds;  // dS^T, which is allocated only for --atomic-dq
 };
 
@@ -436,27 +468,26 @@ DEVICE void atomic_add_dq(Heads<float> dq, Span queries, float scale,
 
 template <int D, bool ATOMIC_DQ>
 __global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
-    flash_dkv_kernel(Attention a, Scheduler scheduler, Counters* counters,
+    flash_dkv_kernel(Attention a, Schedule schedule, Counters* counters,
                      const QueryStats* all_stats, Span chunk) {
     constexpr int ROWS = Dkv<D>::ROWS;
     constexpr int QUERIES = Dkv<D>::QUERIES;
     constexpr int BLOCK_SIZE = Dkv<D>::BLOCK_SIZE;
     auto& smem = shared_memory<Dkv<D>>();
-    // A thread block may wait for one with a lower number, so they are numbered as they start.
-    if (threadIdx.x == 0) {
-        smem.work = block_work(scheduler, atomicAdd(&counters->tiles_taken, 1), a.keys, false);
-    }
-    __syncthreads();
-    const BlockWork& work = smem.work;
-    const Span& keys = work.tokens;
-    const Span queries = queries_of(a.ranges, keys, chunk);
-    const Span heads = a.dkv_heads(uniform(work.head));
-    const int kv_head = a.kv_head_of(heads.first);
+    const unsigned number = take_number(counters);
+    const BlockWork work(schedule, number, a.keys);
+    const Span keys = work.tokens;
+    const int kv_head = work.piece.head;
+    const Span heads = a.query_heads_of(kv_head);
+    const int stride = schedule.pieces * QUERIES;
+    Span queries = queries_of(a.ranges, keys, chunk);
+    queries.first += work.piece.index * QUERIES;
     Accumulator<ROWS, D> dk;
     Accumulator<ROWS, D> dv;
     const auto write = [&] {
-        write_dkv(a, counters, a.dkv_heads(work.head), work.warp_tokens(ROWS), dk, dv, a.scale,
-                  chunk.first == 0, chunk.end == a.queries);
+        const BlockWork again(schedule, number, a.keys);
+        write_dkv(a, again.piece.head, again.warp_tokens(ROWS), dk, dv, a.scale,
+                  {counters, schedule, again.piece}, chunk);
     };
     if (queries.first >= queries.end) {
         write();
@@ -491,8 +522,8 @@ __global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
     load_stage(0, heads.first, queries.first);
     // One loop goes over the query tiles of all these heads.
     for (int head = heads.first, query = queries.first, stage = 0; head < heads.end; stage ^= 1) {
-        const int next_head = head + (query + QUERIES >= queries.end);
-        const int next_query = query + QUERIES >= queries.end ? queries.first : query + QUERIES;
+        const int next_head = head + (query + stride >= queries.end);
+        const int next_query = query + stride >= queries.end ? queries.first : query + stride;
         cp_async_wait_and_sync();
         if (next_head < heads.end) {
             load_stage(stage ^ 1, next_head, next_query);
@@ -537,25 +568,23 @@ __global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
 template <int D>
 static void launch_backward(const Attention& a) {
     if (!a.atomic_dq) {
-        const Scheduler s = schedule(a.queries, a.heads);
-        launch(flash_dq_kernel<D>, s.tiles * s.heads, Dq<D>::BLOCK_SIZE, sizeof(Dq<D>), a, s);
+        launch_pieces(flash_dq_kernel<D>, Dq<D>::BLOCK_SIZE, sizeof(Dq<D>), a,
+                      a.by_queries(BLOCK_TOKENS, true));
     } else if (a.is_first) {
         device_fill(a.dq.partial.data, 0, (int64_t)sizeof(float) * a.queries * a.dq.partial.pitch);
     }
     // The queries go in chunks whose QueryStats fit in the workspace: 170K queries with 12 heads.
-    Counters* counters = (Counters*)gpu.workspace;
-    QueryStats* stats = (QueryStats*)(counters + 1);
+    QueryStats* stats = (QueryStats*)((Counters*)gpu.workspace + 1);
     const int64_t capacity = (GPU_WORKSPACE_BYTES - sizeof(Counters)) / sizeof(QueryStats);
     const int64_t chunk_size = capacity / a.heads / BLOCK_TOKENS * BLOCK_TOKENS;
     const int shared_bytes = a.atomic_dq ? sizeof(Dkv<D>) : offsetof(Dkv<D>, ds);
-    const Scheduler s = schedule(a.keys, a.dkv_head_count());
+    static_assert(offsetof(Dkv<64>, ds) <= HALF_OF_A_CONSUMER_SM);
     for (int64_t first = 0; first < a.queries; first += chunk_size) {
         const Span chunk = {(int)first, (int)min64(first + chunk_size, a.queries)};
-        device_fill(counters, 0, sizeof(Counters));
         LAUNCH(query_stats_kernel, dim3(blocks_for(chunk.end - first), a.heads), stats, a, chunk);
-        launch(a.atomic_dq ? flash_dkv_kernel<D, true> : flash_dkv_kernel<D, false>,
-               s.tiles * s.heads, Dkv<D>::BLOCK_SIZE, shared_bytes, a, s, counters,
-               (const QueryStats*)stats, chunk);
+        launch_pieces(a.atomic_dq ? flash_dkv_kernel<D, true> : flash_dkv_kernel<D, false>,
+                      Dkv<D>::BLOCK_SIZE, shared_bytes, a, a.by_keys(false),
+                      (const QueryStats*)stats, chunk);
     }
     if (a.atomic_dq) {
         finish_dq(a);

@@ -8,13 +8,13 @@
 //
 // This is warp specialization. The producer needs few registers, and gives the rest to the
 // consumers. The thread blocks are persistent: there is at most one on each SM, and its producer
-// takes the next tile of work from a global counter while the consumers finish the last one.
+// takes the next piece of work from a global counter while the consumers finish the last one.
 #include <cudaTypedefs.h>
 
 #include "attention.cuh"
 
-constexpr int KEYS = 128;    // in a tile
-constexpr int WG_ROWS = 64;  // of a matmul, for each consumer warpgroup
+constexpr int KEYS = BLOCK_TOKENS;  // in a tile
+constexpr int WG_ROWS = 64;         // of a matmul, for each consumer warpgroup
 constexpr int STAGES = 2;
 
 // ---------------------------------------------------------------------------------------------
@@ -139,13 +139,13 @@ DEVICE Shared& init_shared_memory() {
 struct Arguments {
     CUtensorMap q, k, v, dout, dq;
     Attention a;
-    Scheduler scheduler;
+    Schedule schedule;
     Counters* counters;
     int* dq_counters;  // (heads, query tiles): the number of key tiles that have added to dQ
 
-    // Returns the next tile that no thread block has taken, or -1 if none is left.
-    DEVICE int take_tile(int& head) const {
-        return scheduler.tile(atomicAdd(&counters->tiles_taken, 1), head);
+    // Returns the next piece that no thread block has taken.
+    DEVICE Piece take_piece() const {
+        return schedule_piece(&schedule, counters->take_number());
     }
 };
 
@@ -166,11 +166,13 @@ struct Forward {
     static constexpr int CONSUMER_REGISTERS = D == 64 ? 160 : 240;
     static constexpr int PRODUCER_REGISTERS = D == 64 ? 32 : 24;
     static constexpr int QUERIES = CONSUMERS * WG_ROWS;
+    static_assert(QUERIES == (D == 64 ? HOPPER_FORWARD_QUERIES_64 : BLOCK_TOKENS));
 
     struct Work {
         Tile<QUERIES, D> q;
         int head;  // negative when no work is left
         Span queries, keys, seen_by_all;
+        Turn turn;
     };
     Pipeline<Work, 1> work;
     Pipeline<Tile<KEYS, D>, STAGES> k, v;
@@ -182,30 +184,31 @@ struct Forward {
     }
 };
 
-// One thread runs this. A tile of queries that sees no keys still gets one, which is all masked.
+// One thread runs this. A piece that sees no keys still gets one tile, which is all masked.
 template <int D>
 DEVICE void forward_producer(Forward<D>& smem, const Arguments& args) {
     constexpr int QUERIES = Forward<D>::QUERIES;
     const Attention& a = args.a;
     for (uint32_t item = 0, n = 0;; item++) {
-        int head;
-        const int tile = args.take_tile(head);
+        const Piece piece = args.take_piece();
         auto& work = smem.work.wait_empty(item);
-        if (tile < 0) {
+        if (piece.tile < 0) {
             work.head = -1;
             smem.work.publish(item, 0);
             return;
         }
-        const int first = (args.scheduler.tiles - 1 - tile) * QUERIES;  // the last queries first
+        const int first = piece.tile * QUERIES;
         const Span queries = {first, min(first + QUERIES, a.queries)};
-        const Span keys = keys_of(a.ranges, queries);
-        work.head = head;
+        Span keys = keys_of(a.ranges, queries);
+        keys.first += piece.index * KEYS;
+        work.head = piece.head;
+        work.turn = {args.counters, args.schedule, piece};
         work.queries = queries;
         work.keys = keys;
         work.seen_by_all = {a.ranges.first[queries.end - 1], a.ranges.end[queries.first]};
-        work.q.load(args.q, head, first, smem.work.publish(item, sizeof work.q));
+        work.q.load(args.q, piece.head, first, smem.work.publish(item, sizeof work.q));
 
-        const int kv_head = a.kv_head_of(head);
+        const int kv_head = a.kv_head_of(piece.head);
         int key = keys.first;
 #pragma unroll 1
         do {
@@ -213,14 +216,17 @@ DEVICE void forward_producer(Forward<D>& smem, const Arguments& args) {
             k.load(args.k, kv_head, key, smem.k.publish(n, sizeof k));
             auto& v = smem.v.wait_empty(n);
             v.load(args.v, kv_head, key, smem.v.publish(n, sizeof v));
-            key += KEYS;
+            key += args.schedule.pieces * KEYS;
             n++;
         } while (key < keys.end);
     }
 }
 
 template <int D>
-DEVICE void forward_consumer(Forward<D>& smem, const Attention& a, int consumer) {
+DEVICE void forward_consumer(Forward<D>& smem, const Arguments& args, int consumer) {
+    const Attention& a = args.a;
+    const int stride = args.schedule.pieces * KEYS;
+
     // A consumer waits for its turn at its own named barrier, where the one before it arrives.
     constexpr int CONSUMERS = Forward<D>::CONSUMERS;
     const auto wait_for_turn = [&] { named_barrier_sync(1 + consumer, 2 * WARPGROUP); };
@@ -260,7 +266,7 @@ DEVICE void forward_consumer(Forward<D>& smem, const Attention& a, int consumer)
             softmax.exponentiate(scores, a.scale_log2);
             // Waiting for the next K here also stops ptxas from moving the wait for P V above the
             // softmax, because it does not reorder across a loop.
-            if (key + KEYS < keys.end) {
+            if (key + stride < keys.end) {
                 smem.k.wait_full(tile + 1);
             }
         };
@@ -276,7 +282,7 @@ DEVICE void forward_consumer(Forward<D>& smem, const Attention& a, int consumer)
         round_to_bf16(p, first_scores);
 
 #pragma unroll 1
-        for (int key = keys.first + KEYS; key < keys.end; key += KEYS, n++) {
+        for (int key = keys.first + stride; key < keys.end; key += stride, n++) {
             Accumulator<16, KEYS> scores;
             const auto& v = smem.v.wait_full(n);
             wait_for_turn();
@@ -294,6 +300,8 @@ DEVICE void forward_consumer(Forward<D>& smem, const Attention& a, int consumer)
             softmax.rescale(out);
             round_to_bf16(p, scores);
         }
+        const Turn turn = work.turn;
+        __syncwarp();
         smem.work.release(item);
 
         const auto& last_v = smem.v.wait_full(n);
@@ -301,7 +309,7 @@ DEVICE void forward_consumer(Forward<D>& smem, const Attention& a, int consumer)
         mma_AB(out, p, last_v);
         wgmma_wait<0>(out, p);
         smem.v.release(n);
-        write_output(a, head, rows, out, softmax);
+        write_output(a, head, rows, out, softmax, turn, 4 * CONSUMERS);
     }
 }
 
@@ -317,7 +325,7 @@ __global__ void __launch_bounds__((1 + Forward<D>::CONSUMERS) * WARPGROUP, 1)
         }
     } else {
         set_registers<Forward<D>::CONSUMER_REGISTERS, true>();
-        forward_consumer(smem, args.a, warp / 4 - 1);
+        forward_consumer(smem, args, warp / 4 - 1);
     }
 }
 
@@ -344,18 +352,29 @@ struct Backward {
     static constexpr int CONSUMER_REGISTERS = 232;
     static constexpr int PRODUCER_REGISTERS = 40;
     static constexpr int QUERIES = D == 64 ? 128 : 64;  // in a tile
-    // An ordered addition can take longer than a step of the loop, so two writers take turns.
+    // An ordered addition can take longer than a step of the loop, so two writers take turns. Each
+    // has a stage of dQ.
     static constexpr int WRITERS = 2;
 
+    // The tiles leave only 3 KiB of shared memory, so they stand apart from the small parts of
+    // their pipelines, which would otherwise be padded to the tiles' alignment.
+    Tile<KEYS, D> k, v;
+    struct {
+        Tile<QUERIES, D> q, dout;
+    } step_tiles[STAGES];
+    Tile<KEYS, QUERIES> ds[2];  // while one is written, the other consumer may still read the other
+
+    // Each consumer's part of dQ is 64 queries by 64 columns, in two swizzled boxes of 32 columns.
+    alignas(1024) float dq[WRITERS][CONSUMERS][2][64 * 32];
+    MBarrier dq_full[WRITERS], dq_empty[WRITERS];
+
     struct Work {
-        Tile<KEYS, D> k, v;
-        int key_tile;  // negative when no work is left
+        Piece piece;  // of a tile of keys and a KV head
         Span heads;
         uint32_t item;
-        Span query_tiles;
+        int last_query_tile, query_tiles;  // it takes every piece.count-th, downwards
     };
-    struct Step {
-        Tile<QUERIES, D> q, dout;
+    struct alignas(16) Step {
         float lse[QUERIES];       // in base 2
         float delta[QUERIES];     // multiplied by the scale
         uchar2 visible[QUERIES];  // the first visible key within the tile, and their number
@@ -363,11 +382,6 @@ struct Backward {
     };
     Pipeline<Work, 1> work;
     Pipeline<Step, STAGES> steps;
-    Tile<KEYS, QUERIES> ds[2];  // while one is written, the other consumer may still read the other
-
-    // Each consumer's part of dQ is 64 queries by 64 columns, in two swizzled boxes of 32 columns.
-    alignas(1024) float dq[CONSUMERS][2][64 * 32];
-    MBarrier dq_full[WRITERS], dq_empty;
 
     DEVICE static int dq_first_query(int consumer) {
         return D == 64 ? 64 * consumer : 0;
@@ -378,9 +392,10 @@ struct Backward {
     DEVICE void init_barriers() {
         work.init(4 * CONSUMERS + WRITERS);
         steps.init(4 * CONSUMERS);
-        dq_full[0].init(4 * CONSUMERS);
-        dq_full[1].init(4 * CONSUMERS);
-        dq_empty.init(1);
+        for (int writer = 0; writer < WRITERS; writer++) {
+            dq_full[writer].init(4 * CONSUMERS);
+            dq_empty[writer].init(1);
+        }
     }
 };
 
@@ -420,9 +435,10 @@ DEVICE void load_steps(Backward<D>& smem, uint32_t& n, const Arguments& args, Sp
         __syncwarp();
         if (elect_one()) {
             step.needs_mask = needs_mask;
-            MBarrier& full = smem.steps.publish(n, sizeof step.q + sizeof step.dout);
-            step.q.load(args.q, head, first_query, full);
-            step.dout.load(args.dout, head, first_query, full);
+            auto& tiles = smem.step_tiles[n % STAGES];
+            MBarrier& full = smem.steps.publish(n, sizeof tiles);
+            tiles.q.load(args.q, head, first_query, full);
+            tiles.dout.load(args.dout, head, first_query, full);
         }
     }
 }
@@ -432,33 +448,30 @@ DEVICE void backward_producer(Backward<D>& smem, const Arguments& args) {
     constexpr int QUERIES = Backward<D>::QUERIES;
     const Attention& a = args.a;
     for (uint32_t item = 0, n = 0;; item++) {
-        int index = 0;
-        const int key_tile = uniform(lane_id() == 0 ? args.take_tile(index) : 0);
-        const Span heads = a.dkv_heads(uniform(index));
-        const Span queries =
-            queries_of(a.ranges, {key_tile * KEYS, (key_tile + 1) * KEYS}, {0, a.queries});
-        const int end_tile = (queries.end + QUERIES - 1) / QUERIES;
-        const Span query_tiles = {queries.first < a.queries ? queries.first / QUERIES : end_tile,
-                                  end_tile};
+        const unsigned number = uniform(lane_id() == 0 ? args.counters->take_number() : 0);
+        const Piece piece = schedule_piece(&args.schedule, number);
+        const int key = piece.tile * KEYS;
+        const Span heads = a.query_heads_of(piece.head);
+        const Span queries = queries_of(a.ranges, {key, key + KEYS}, {0, a.queries});
+        const int last_tile = (queries.end + QUERIES - 1) / QUERIES - 1 - piece.index;
+        const int first_tile = queries.first / QUERIES;
+        const bool has_steps = queries.first < a.queries && first_tile <= last_tile;
 
         auto& work = smem.work.wait_empty(item);
         if (elect_one()) {
-            work.key_tile = key_tile;
-            work.heads = heads;
-            work.item = item;
-            work.query_tiles = query_tiles;
-            MBarrier& full =
-                smem.work.publish(item, key_tile < 0 ? 0 : sizeof work.k + sizeof work.v);
-            if (key_tile >= 0) {
-                work.k.load(args.k, a.kv_head_of(heads.first), key_tile * KEYS, full);
-                work.v.load(args.v, a.kv_head_of(heads.first), key_tile * KEYS, full);
+            const int tiles = has_steps ? (last_tile - first_tile) / piece.count + 1 : 0;
+            work = typename Backward<D>::Work{piece, heads, item, last_tile, tiles};
+            MBarrier& full = smem.work.publish(item, key < 0 ? 0 : sizeof smem.k + sizeof smem.v);
+            if (key >= 0) {
+                smem.k.load(args.k, piece.head, key, full);
+                smem.v.load(args.v, piece.head, key, full);
             }
         }
-        if (key_tile < 0) {
+        if (key < 0) {
             return;
         }
-        for (int tile = query_tiles.end - 1; tile >= query_tiles.first; tile--) {
-            load_steps(smem, n, args, heads, tile * QUERIES, key_tile * KEYS);
+        for (int tile = last_tile; has_steps && tile >= first_tile; tile -= args.schedule.pieces) {
+            load_steps(smem, n, args, heads, tile * QUERIES, key);
         }
     }
 }
@@ -471,15 +484,16 @@ DEVICE void backward_writer(Backward<D>& smem, const Arguments& args, int writer
     const int tiles_per_head = (a.queries + B::QUERIES - 1) / B::QUERIES;
     for (uint32_t item = 0, n = 0;; item++) {
         const auto& work = smem.work.wait_full(item);
-        if (work.key_tile < 0) {
+        if (work.piece.tile < 0) {
             return;
         }
         const Span heads = work.heads;
-        const Span query_tiles = work.query_tiles;
-        const int key_tile = work.key_tile;
+        const int key_tile = work.piece.tile;
+        int tile = work.last_query_tile;
+        int tiles_left = work.query_tiles;
         smem.work.empty[0].arrive();
 
-        for (int tile = query_tiles.end - 1; tile >= query_tiles.first; tile--) {
+        for (; tiles_left > 0; tiles_left--, tile -= args.schedule.pieces) {
             for (int head = heads.first; head < heads.end; head++, n++) {
                 if (n % B::WRITERS != writer) {
                     continue;
@@ -492,11 +506,11 @@ DEVICE void backward_writer(Backward<D>& smem, const Arguments& args, int writer
                 smem.dq_full[writer].wait(n / B::WRITERS);
                 UNROLLED for (int i = 0; i < 2 * B::CONSUMERS; i++) {
                     tma_store(!is_first, &args.dq, B::dq_first_column(i / 2) + 32 * (i % 2), head,
-                              tile * B::QUERIES + B::dq_first_query(i / 2), smem.dq[i / 2][i % 2]);
+                              tile * B::QUERIES + B::dq_first_query(i / 2),
+                              smem.dq[writer][i / 2][i % 2]);
                 }
-                tma_wait_until_read();
-                smem.dq_empty.arrive();
-                tma_wait_until_done();
+                tma_wait_for_stores();
+                smem.dq_empty[writer].arrive();
                 counter_increment(counter);
             }
         }
@@ -531,11 +545,10 @@ DEVICE void backward_consumer(Backward<D>& smem, const Arguments& args, int cons
     const Attention& a = args.a;
     for (uint32_t item = 0, n = 0;; item++) {
         const auto& work = smem.work.wait_full(item);
-        if (uniform(work.key_tile) < 0) {
+        if (uniform(work.piece.tile) < 0) {
             return;
         }
-        const int steps = uniform((work.query_tiles.end - work.query_tiles.first) *
-                                  (work.heads.end - work.heads.first));
+        const int steps = uniform(work.query_tiles * (work.heads.end - work.heads.first));
 
         // This lane's first key and query in a tile. The shuffles change nothing, but without them
         // ptxas recomputes both in the loop, and spills a register to do so.
@@ -547,11 +560,12 @@ DEVICE void backward_consumer(Backward<D>& smem, const Arguments& args, int cons
 #pragma unroll 1
         for (const uint32_t end = n + steps; n != end; n++) {
             const auto& step = smem.steps.wait_full(n);
+            const auto& tiles = smem.step_tiles[n % STAGES];
             Accumulator<16, B::QUERIES> p;   // first S^T, then P^T
             Accumulator<16, B::QUERIES> dp;  // first dP^T, then dS^T
             wgmma_fence(p, dp);
-            mma_ABt(p, work.k, WG_ROWS * consumer, step.q);
-            mma_ABt(dp, work.v, WG_ROWS * consumer, step.dout);
+            mma_ABt(p, smem.k, WG_ROWS * consumer, tiles.q);
+            mma_ABt(dp, smem.v, WG_ROWS * consumer, tiles.dout);
 
             // The exponentials run beside the second matmul.
             wgmma_wait<1>(p);
@@ -577,7 +591,7 @@ DEVICE void backward_consumer(Backward<D>& smem, const Arguments& args, int cons
 
             // The consumers exchange dS^T while the tensor cores compute dV.
             wgmma_fence(dv, p_reg);
-            mma_AB(dv, p_reg, step.dout);
+            mma_AB(dv, p_reg, tiles.dout);
             auto& ds = smem.ds[n % 2];
             store_ds(ds, ds_reg);
             fence_async_proxy();
@@ -586,12 +600,12 @@ DEVICE void backward_consumer(Backward<D>& smem, const Arguments& args, int cons
             // dQ goes to a writer while the tensor cores compute dK.
             Accumulator<16, 64> dq_t;
             wgmma_fence(dq_t, dk, ds_reg);
-            mma_AtB(dq_t, work.k.boxes[B::dq_first_column(consumer) / 64],
+            mma_AtB(dq_t, smem.k.boxes[B::dq_first_column(consumer) / 64],
                     ds.boxes[B::dq_first_query(consumer) / 64]);
-            mma_AB(dk, ds_reg, step.q);
-            smem.dq_empty.wait(n - 1);
+            mma_AB(dk, ds_reg, tiles.q);
+            smem.dq_empty[n % B::WRITERS].wait(n / B::WRITERS - 1);
             wgmma_wait<1>(dv, p_reg, dq_t);
-            store_dq(smem.dq[consumer], dq_t);
+            store_dq(smem.dq[n % B::WRITERS][consumer], dq_t);
             fence_async_proxy();
             __syncwarp();
             arrive_as_warp(smem.dq_full[n % B::WRITERS]);
@@ -600,12 +614,13 @@ DEVICE void backward_consumer(Backward<D>& smem, const Arguments& args, int cons
             smem.steps.release(n);
         }
         // These are read again, because the loop has no register to keep them in.
-        const Span rows = {work.key_tile * KEYS + 16 * (warp_id() - 4), a.keys};
-        const Span heads = {uniform(work.heads.first), uniform(work.heads.end)};
+        const Piece piece = work.piece;
+        const Span rows = {piece.tile * KEYS + 16 * (warp_id() - 4), a.keys};
         item = work.item;
         __syncwarp();
         smem.work.release(item);
-        write_dkv(a, args.counters, heads, rows, dk, dv, 1);
+        write_dkv(a, piece.head, rows, dk, dv, 1, {args.counters, args.schedule, piece},
+                  {0, a.queries});
     }
 }
 
@@ -671,8 +686,7 @@ static void make_tensor_map(CUtensorMap& map, Heads<T> x, int heads, int tokens,
 
 // The workspace holds the Counters, and then `dq_counters` counters for dQ.
 template <class Shared>
-static void launch_persistent(void (*kernel)(Arguments), Arguments& args, int tiles, int heads,
-                              int64_t dq_counters) {
+static void launch_persistent(void (*kernel)(Arguments), Arguments& args, int64_t dq_counters) {
     const Attention& a = args.a;
     const int64_t bytes = (int64_t)(sizeof(Counters) + dq_counters * sizeof(int));
     if (bytes > GPU_WORKSPACE_BYTES) {
@@ -681,13 +695,12 @@ static void launch_persistent(void (*kernel)(Arguments), Arguments& args, int ti
              a.queries, a.heads);
     }
     device_fill(gpu.workspace, 0, bytes);
-    args.scheduler = {tiles, heads};
     args.counters = (Counters*)gpu.workspace;
     args.dq_counters = (int*)(args.counters + 1);
     make_tensor_map(args.q, a.q, a.heads, a.queries, Shared::QUERIES);
     make_tensor_map(args.k, a.k, a.kv_heads, a.keys, KEYS);
     make_tensor_map(args.v, a.v, a.kv_heads, a.keys, KEYS);
-    const int blocks = (int)min64((int64_t)tiles * heads, a.sms);
+    const int blocks = (int)min64(schedule_length(&args.schedule), a.sms);
     launch(kernel, blocks, (1 + Shared::CONSUMERS) * WARPGROUP, sizeof(Shared), args);
 }
 
@@ -695,8 +708,8 @@ template <int D>
 static void launch_forward(const Attention& a) {
     Arguments args = {};
     args.a = a;
-    const int tiles = (int)ceil_div(a.queries, Forward<D>::QUERIES);
-    launch_persistent<Forward<D>>(hopper_forward_kernel<D>, args, tiles, a.heads, 0);
+    args.schedule = a.by_queries(Forward<D>::QUERIES, !a.is_only_block());
+    launch_persistent<Forward<D>>(hopper_forward_kernel<D>, args, 0);
 }
 
 template <int D>
@@ -710,8 +723,8 @@ static void launch_backward(const Attention& a) {
     if (a.is_first) {
         LAUNCH(clear_dq_kernel, query_tiles, a, QUERIES);
     }
-    launch_persistent<Backward<D>>(hopper_backward_kernel<D>, args, (int)ceil_div(a.keys, KEYS),
-                                   a.dkv_head_count(), a.heads * query_tiles);
+    args.schedule = a.by_keys(true);
+    launch_persistent<Backward<D>>(hopper_backward_kernel<D>, args, a.heads * query_tiles);
     finish_dq(a);
 }
 

@@ -331,18 +331,14 @@ DEVICE void tma_store(bool add, const void* map, int x, int y, int z, const void
         "@add cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.tile.bulk_group "
         "[%0, {%1, %2, %3}], [%4]; "
         "@!add cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group "
-        "[%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;}"
+        "[%0, {%1, %2, %3}], [%4];}"
         :
         : "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(shared)), "r"((int)add));
 }
 
-// These wait until this thread's stores have read shared memory, or have finished entirely.
-DEVICE void tma_wait_until_read() {
-    ASM("cp.async.bulk.wait_group.read 0;" : :);
-}
-
-DEVICE void tma_wait_until_done() {
-    ASM("cp.async.bulk.wait_group 0;" : :);
+// Waits until all of this thread's stores have finished.
+DEVICE void tma_wait_for_stores() {
+    ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" : :);
 }
 
 // The reverse of ldmatrix.
