@@ -777,6 +777,7 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->size.flops_per_token = flops_per_token(gpt);
     gpt->size.layout = gpt->cp.layout;
     gpt->size.heads = gpt->cp.shape.heads;
+    gpt->size.key_blocks = gpt->cp.block_count;
     const Passes passes = {config->x_bytes, !config->eval};
     const int scatters = config->eval || gpt->saved.qkv ? 1 : 2;
     gpt->size.ring_bytes = gpt->cp.scheme->bytes_sent(&gpt->cp, passes);

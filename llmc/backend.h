@@ -44,6 +44,7 @@ void device_finish(void);
 typedef struct {
     bool is_gpu;       // known before device_start
     const char* name;  // a GPU's name as CUDA reports it, or "CPU"
+    int major, sms;    // a GPU's compute capability, and its multiprocessors
     int ranks;         // that share this GPU
     int64_t memory;    // all the bytes of this GPU or machine, also those in use
 } DeviceInfo;

@@ -41,6 +41,9 @@ void job_barrier(void);
 void watchdog_start(void);                  // job_start calls it
 void watchdog_set_timeout(double seconds);  // 0, the default, is no limit
 
+// Ends the job with this message, unless it is called again within these seconds. NULL is no limit.
+void watchdog_set_deadline(double seconds, const char* message);
+
 // Changes the number of transfers that this rank is waiting for. Every call restarts the timeout.
 void watchdog_expect(int change);
 

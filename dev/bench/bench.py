@@ -121,7 +121,7 @@ class Bench:
             ours["--atomic-dq"], peers["PyTorch cuDNN"] = ["atomic"], "CUDNN_ATTENTION"
             probe = measure([self.program("bf16", "dev/bench/attention"), "1", "1"])[0]
             ours |= {"--attention ampere": ["ampere"]} if "hopper" in probe else {}
-            shapes = [(16 * K, 32, 64), (16 * K, 16, 128)]
+            shapes = [(16 * K, 32, 64), (16 * K, 16, 128), (128 * K, 4, 64), (128 * K, 2, 128)]
         shapes = list(dict.fromkeys((min(t, self.args.tokens), *rest) for t, *rest in shapes))
         title = "Causal attention in GFLOP/s: forward and backward together (and each)."
         columns = [*ours, *peers, "Speed-up"] + ["Peak", "Ours of peak"] * self.on_cpu

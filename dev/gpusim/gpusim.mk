@@ -15,7 +15,7 @@ gpusim: $(GPUSIM)/libgpusim.so $(GPUSIM)/libgpusim-driver.so $(GPUSIM)/hollow.so
 # Empty, but with cuBLASLt's name, so that no process spends a second loading the real one.
 $(GPUSIM)/hollow.so: $(GPUSIM)/calls.h
 	@$(CC) -shared -x c /dev/null -Wl,--default-symver -o $@ \
-	    -Wl,-soname,$$(objdump -p $(CUDA_LIB)/libcublasLt.so | sed -n 's/ *SONAME *//p')
+	    -Wl,-soname,$(notdir $(CUBLAS_LIBRARY))
 
 # The usual library hides the driver API, which a CUDA-aware MPI would otherwise find and call.
 $(GPUSIM)/libgpusim.so: $(GPUSIM_OBJECTS)
@@ -33,7 +33,7 @@ $(GPUSIM)/%.o: dev/gpusim/%.c | $(GPUSIM)/calls.h
 $(GPUSIM)/calls.h: dev/gpusim/gpusim.mk | cuda-toolkit
 	@echo "building the simulator"
 	@mkdir -p $(@D)
-	@{ nm -D --defined-only $(CUDA_LIB)/libcudart.so $(CUDA_LIB)/libcublasLt.so $(NCCL_LIBRARY) | \
+	@{ nm -D --defined-only $(CUDA_LIB)/libcudart.so $(CUBLAS_LIBRARY) $(NCCL_LIBRARY) | \
 	    sed -nE 's/.* [TW] ((__cuda|cuda|cublas|nccl)[A-Za-z0-9_]*).*/CALL(\1)/p'; \
 	    $(CC) -E $(CUDA_INCLUDES) -include cuda.h -x c /dev/null | \
 	    sed -nE 's/.*\b(cu[A-Z][A-Za-z0-9_]*) *\(.*/DRIVER_CALL(\1)/p'; } | sort -u >$@

@@ -23,6 +23,10 @@ static const Gpu gpus[] = {
      2520000, 10501000, 384, 2},
     {"rtx3060", "Simulated RTX 3060", 8, 6, 28, 99 << 10, 1536, 16, MEMORY(12288), 2304 << 10,
      1777000, 7501000, 192, 2},
+    {"rtx5090", "Simulated RTX 5090", 12, 0, 170, 99 << 10, 1536, 24, MEMORY(32607), 96 << 20,
+     2407000, 14001000, 512, 2},
+    {"a40", "Simulated A40", 8, 6, 84, 99 << 10, 1536, 16, MEMORY(46068), 6 << 20, 1740000, 7251000,
+     384, 2},
     {"h100", "Simulated H100", 9, 0, 132, 227 << 10, 2048, 32, MEMORY(81559), 50 << 20, 1980000,
      2619000, 5120, 32},
     {"t4", "Simulated T4", 7, 5, 40, 64 << 10, 1024, 16, MEMORY(15360), 4 << 20, 1590000, 5001000,
@@ -86,6 +90,7 @@ static void join(void) {
     sim.log = option("GPUSIM_LOG");
     sim.timeout = (double)number("GPUSIM_TIMEOUT");
     sim.refuse = option("GPUSIM_REFUSE");
+    sim.hang = option("GPUSIM_HANG");
 
     const int file = open_in_folder("world", 0);
     World* world = file < 0 || ftruncate(file, sizeof(World)) != 0

@@ -68,7 +68,7 @@ typedef struct {
     bool dry, counters, allow_races;
     int64_t edges, queue, stall;
     double timeout;
-    const char *refuse, *log, *folder;
+    const char *refuse, *hang, *log, *folder;
 
     World* world;
     int process;  // this process's index in the world

@@ -125,6 +125,7 @@ static void attention(Run* r) {
     }
     upload(&first);
     upload(&end);
+    const KeyRanges ranges = {first.device, end.device, .queries = {tail, KEYS}, .keys = {0, KEYS}};
 
     const floatX* qkv = add_tensor(r, X, 3 * WIDTH);
     const int64_t pitch = r->n == TAIL ? 256 : 17 << 20;
@@ -138,11 +139,11 @@ static void attention(Run* r) {
     float* partial = device_alloc(r->n * WIDTH * 4);
     float* dkv = random_tensor(F32, KEYS * 256, 0).device;
     for (int b = 0; b < 2; b++) {  // the same block twice, which also uses the partial results
-        const KeyBlock block = {kv, pitch, KEYS, {first.device, end.device}, b == 0, b == 1};
+        const KeyBlock block = {kv, pitch, KEYS, ranges, b == 0, b == 1};
         attention_forward(out, partial, lse, qkv, &block, &shape);
     }
     for (int b = 0; b < 2; b++) {
-        const KeyBlock block = {kv, pitch, KEYS, {first.device, end.device}, b == 0, b == 1};
+        const KeyBlock block = {kv, pitch, KEYS, ranges, b == 0, b == 1};
         attention_backward(dqkv, partial, dkv, out, lse, lse, qkv, &block, &shape);
     }
     device_free(partial);
@@ -166,12 +167,14 @@ static uint64_t hash_of_tails(void (*operations)(Run*), int64_t n) {
     return hash;
 }
 
-int main(void) {
+int main(int argc, char** argv) {
+    (void)argc;
+    const AttentionOptions options = attention_options(argv);
     void (*const groups[])(Run*) = {activations, norms,     embeddings, loss,
                                     rows,        optimizer, matmul,     attention};
     job_start();
     job_set_threads(0);
-    say("%s", backend_start(&(AttentionOptions){0}));
+    say("%s", backend_start(&options));
     for (int i = 0; i < COUNT(groups); i++) {
         EXPECT(hash_of_tails(groups[i], TAIL) == hash_of_tails(groups[i], FAR),
                "group %d differs at the far end", i);

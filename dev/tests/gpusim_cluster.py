@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -108,6 +109,26 @@ def test_a_ring_step_overlaps_its_transfer(tmp):
     assert overlaps(tmp, program, SMALL) == [[]] * 9
 
 
+def test_a_group_has_one_message_for_each_peer_and_direction(tmp):
+    def groups(program):
+        flags = SMALL, "--layers 1 -t 2K --cp 3 --cp-scheme balanced"
+        simulate(f"--dry --log '{tmp}/log'", program, *flags, ranks=3)
+        return "".join(log.read_text() for log in tmp.glob("log.*"))
+
+    log = groups(build_cuda("fp32") / "test_gpt_cp")
+    assert "ncclSendRecv" in log and "several messages" not in log
+    edit = "llmc/cuda/nccl.c", "[m->is_send]++ != n", "[m->is_send] != n"
+    assert "several messages" in groups(mutant(tmp, *edit, device="cuda"))
+
+
+def test_ranks_that_share_a_gpu_can_use_nccl():
+    """As scripts/gpu_check.sh starts them."""
+    exports = "NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK"
+    command = ["sh", "-c", f'{exports} exec "$@"', "sh"], build_cuda("bf16") / "test_gpt_cp"
+    out = simulate("--gpus 1 --gpu h100", *command, SMALL, "-t 300 --cp 2", ranks=2).passes().out
+    assert ", NCCL\n" in out, out
+
+
 @pytest.mark.parametrize("layout, expected", [("-z 0", 1), ("--tp 2 --sp -z 1", 3)])
 def test_collectives_for_a_layers_gradients_and_weights(tmp, layout, expected):
     """They are the ones that a second step adds, but a second micro-batch does not."""
@@ -168,6 +189,44 @@ def test_nvlink_sharp_is_off_unless_asked_for(tmp):
     assert weights(0, "1") != weights(1, "1")
 
 
+def gpu_check(tmp, programs=None, **env):
+    """Runs a copy of the script, with shell scripts in place of nvidia-smi, make and `programs`."""
+    gpus = "'0, GPU-aaa, 12288, 8.6' '1, GPU-bbb, 81920, 8.0' '2, GPU-ccc, 81559, 9.0'"
+    smi = f"case $1 in *=name) echo Card ;; *) printf '%s\\n' {gpus} ;; esac"
+    for name, script in ({"nvidia-smi": smi, "make": "true"} | (programs or {})).items():
+        (tmp / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp / name).chmod(0o755)
+    for name in ("scripts/gpu_check.sh", "data/sample.txt"):
+        (tmp / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp / name)
+    env["PATH"] = f"{tmp}:{os.environ['PATH']}"
+    return run(tmp / "scripts/gpu_check.sh", tmp / "report", env=env)
+
+
+def test_a_skipped_check_shows_in_the_verdict(tmp):
+    result = gpu_check(tmp, NO_MULTI_GPU="1", ONLY="transfers")
+    assert result.status == 2 and "| INCOMPLETE: 0 failed, 1 skipped |" in result.out, str(result)
+
+
+def test_gpu_check_goes_on_with_the_next_kernels_and_ends_with_a_table(tmp):
+    step = "step 3/3 | loss 9.5 | norm 2.1 | lr 1e-3 | 3.2 s | 41k tok/s | 300TFLOP/s | MFU 30.3%"
+    programs = {
+        "build/cuda-bf16/dev/tests/attention": '[ "$1" != hopper ]',
+        "build/cuda-bf16/dev/bench/attention": "printf '%sward 1 s 250000 GFLOP/s\\n' for back",
+        "build/cuda-bf16/train_gpt_cp": f"echo '{step}'",
+    }
+    result = gpu_check(tmp, programs, CUDA_VISIBLE_DEVICES="2", ONLY="attention bf16|ring of|d12")
+    assert result.status == 1 and "--attention ampere" in (tmp / "report").read_text()
+    for row in (
+        "| Card, ampere attention | Measured |",
+        "16384 × 12 × 64 | 250 forward, 250 backward TFLOP/s |",
+        "one GPU | 3.2 s, 41k tok/s, MFU 30.3% |",
+        "| FAIL: 1 failed, 1 skipped |",
+    ):
+        assert row in result.out, str(result)
+
+
 @pytest.mark.parametrize(
     "visible, gpus, has_hopper",
     [
@@ -179,11 +238,6 @@ def test_nvlink_sharp_is_off_unless_asked_for(tmp):
     ],
 )
 def test_gpu_check_uses_the_visible_gpus(tmp, visible, gpus, has_hopper):
-    smi = "printf '%s\\n' '0, GPU-aaa, 8.0' '1, GPU-bbb, 8.0' '2, GPU-ccc, 9.0'"
-    for name, script in {"nvidia-smi": smi, "make": "true"}.items():
-        (tmp / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp / name).chmod(0o755)
-    env = {"PATH": f"{tmp}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": visible, "ONLY": "^$"}
-    out = run(ROOT / "scripts/gpu_check.sh", tmp / "report", env=env).succeeds().out
+    out = gpu_check(tmp, CUDA_VISIBLE_DEVICES=visible, ONLY="^$").succeeds().out
     assert f"visible GPUs: {gpus}\n" in out, out
     assert ("needs compute capability 9.0" not in out) == has_hopper, out

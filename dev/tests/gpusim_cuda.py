@@ -35,7 +35,7 @@ GPUS = ["a100", "rtx4090", "h100"]
         ("bf16", "operations", "--seed 1 --refuse epilogue"),
         ("fp32", "operations", "--seed 1"),
         ("bf16", "attention", "--seed 0 --gpu rtx4090"),
-        ("bf16", "attention atomic", "--seed 1 --gpu rtx4090"),
+        ("bf16", "attention atomic", "--seed 1 --gpu rtx5090"),
         slow_case("fp32", "attention short", "--seed 1"),
         ("bf16", "far", "--edges 64"),
         ("bf16", "far", "--edges 64 --gpu h100 --sms 2"),
@@ -176,11 +176,21 @@ def test_d12_fits_one_gpu(tmp, note, length, gib):
     note(f"{allocated:.1f} GiB")
 
 
-@pytest.mark.parametrize("gpu, ranks, length", [("rtx4090", 1, "256K"), ("h100", 8, "1M")])
+@pytest.mark.parametrize(
+    "gpu, ranks, length",
+    [
+        ("rtx3060", 1, "128K"),
+        ("rtx4090", 1, "256K"),
+        ("rtx5090", 1, "256K"),
+        ("a40", 2, "512K"),
+        ("h100", 8, "1M"),
+    ],
+)
 def test_the_chosen_layout_fits(tmp, note, gpu, ranks, length):
+    """The trainer's table of GPUs lacks the A40, so it cannot give the MFU there."""
     flags = f"-e d12 -t {length} -x 1 -o none -i", sample_text(tmp, 1 << 20 | 1)
     out = train(f"--dry --gpu {gpu}", *flags, ranks=ranks, timeout=1800).succeeds().out
-    assert "step    1/1" in out, out
+    assert "step    1/1" in out and (" | MFU " in out) == (gpu != "a40"), out
     note(re.search(r"\nlayout +(.*)", out)[1])
 
 
@@ -258,6 +268,22 @@ def test_make_finds_nccl_under_its_own_prefix(variable):
             "make -n DEVICE=cuda BUILD=build/never CUDA_ROOTS=/ CUDA_HOME=", env={variable: prefix}
         )
     assert f"-L{prefix}/lib" in plan.out and "sm_80" in plan.out and "sm_90" in plan.out, str(plan)
+
+
+@pytest.mark.parametrize("cublas", ["cu{major}", "cublas"])
+def test_make_finds_the_libraries_beside_pytorch(cublas):
+    """The toolkit here has only the runtime. CUDA 13's wheels share a folder, and 12's do not.
+    This machine may have NCCL elsewhere, so that is only seen among the places that make tries."""
+    harness.need_cuda()
+    with tempfile.TemporaryDirectory() as site:
+        cublas = f"{site}/nvidia/{cublas.format(major=99)}"
+        for name in (f"{cublas}/include/cublasLt.h", f"{cublas}/lib/libcublasLt.so.99"):
+            Path(name).parent.mkdir(parents=True)
+            Path(name).touch()
+        variables = "BUILD=build/never CUDA_ROOTS=/ CUDA_HOME= CUDA_MAJOR=99"
+        plan = run("make -n DEVICE=cuda", variables, env={"PYTHONPATH": site})
+    for words in (f"-L{cublas}/lib", "-l:libcublasLt.so.99", f"{site}/nvidia/nccl"):
+        assert words in plan.out, str(plan)
 
 
 def dry_run_recipe(tmp, recipe, gpu, extra=""):

@@ -67,5 +67,12 @@ def test_faulty_kernels_give_way_to_the_ampere_ones(tmp):
 
 
 def test_a_fault_in_the_self_check_names_the_flag():
-    result = check("--gpu h100 --refuse cudaStreamQuery", SMALL, "-t 8")
+    result = check("--gpu h100 --refuse cudaStreamSynchronize", SMALL, "-t 8")
     result.rejects("did not finish its self-check", "--attention ampere")
+
+
+def test_a_launch_that_blocks_in_the_self_check_is_timed(tmp):
+    edit = "llmc/cuda/attention.cu", "SELF_CHECK_SECONDS = 90", "SELF_CHECK_SECONDS = 3"
+    flags = mutant(tmp, *edit, device="cuda", precision="bf16"), SMALL, "-t 8"
+    result = simulate("--gpu h100 --hang hopper_backward --timeout 60", *flags)
+    result.rejects("did not finish its self-check: it hangs", "--attention ampere")

@@ -62,6 +62,7 @@ def check_with_and_without_fault(name, fault, report, options="", **launch):
         ("barrier", "deadlock: every warp waits at a barrier", ""),
         ("barrier-shared", "barrier 1 is over-subscribed", ""),
         ("barrier-twice", "barrier 1 is over-subscribed", ""),
+        ("barrier-count", "barrier 1, which has 32 of its 64 threads", ""),
         ("async-mbarrier", "before the wait for the cp.async", ""),
         ("block-wait", "warp 0: a change to the memory that it reads", ""),
         ("block-release", "with no release and acquire since the write of thread", ""),
@@ -122,6 +123,7 @@ def test_allow_races_warns_once():
         ("exit-store", "no cp.async.bulk.wait_group covers this one"),
         ("exit-load", "nothing waited for this copy's mbarrier phase"),
         ("registers", "warps 0 to 3: registers that no other warp of the block gives up"),
+        ("turn-acquire", "follows a flag that was not acquired"),
         ("cluster-start", "has not been initialized"),
         ("cluster-end", "of the cluster, which has exited"),
     ],
@@ -131,9 +133,9 @@ def test_hopper_fault(fault, report):
         simulate(f"--gpu h100 --seed {seed}", program("hopper_faults"), fault, "bad").faults(report)
 
 
-@pytest.mark.parametrize("name", ["full-wait", "cluster-end", "layouts", "types"])
+@pytest.mark.parametrize("name", ["full-wait", "cluster-end", "turn-wait", "layouts", "types"])
 def test_hopper_programs_without_their_faults(name):
-    """The faults above are variants of the first two of these."""
+    """The faults above are variants of the first three of these."""
     for seed in (0, 1, 2, 3, 7):
         simulate(f"--gpu h100 --seed {seed}", program("hopper_faults"), name, "good").succeeds()
 
@@ -142,9 +144,36 @@ def test_seed_changes_the_order_of_bulk_reductions():
     check_with_and_without_fault("hopper_faults", "unordered", WRONG, "--gpu h100")
 
 
-def test_report_names_kernel_line_and_thread():
+def test_seed_chooses_the_elected_lane():
+    check_with_and_without_fault("hopper_faults", "elected-lane", WRONG, "--gpu h100")
+
+
+def test_a_slow_reduction_is_passed_by_one_that_does_not_wait_its_turn():
+    def status(seed):
+        return simulate(
+            f"--gpu h100 --seed {seed}", program("hopper_faults"), "turn-wait bad"
+        ).status
+
+    assert status(0) == 0 and 3 in map(status, (3, 7, 11, 15))
+
+
+def test_allow_races_also_allows_a_missing_fence_after_an_init():
+    result = simulate("--gpu h100 --allow-races", program("hopper_faults"), "init-fence bad")
+    assert "warning: missing fence: a bulk copy uses the mbarrier" in result.succeeds().err
+
+
+def line_with(words):
     lines = (ROOT / "dev/gpusim/tests/faults.cu").read_text().splitlines()
-    line = 1 + next(i for i, text in enumerate(lines) if "a report must name" in text)
+    return 1 + next(i for i, text in enumerate(lines) if words in text)
+
+
+def test_report_names_the_callers_of_an_inlined_function():
+    line = line_with("a report must also name")
+    simulate("", program("faults"), "wrapper bad").faults(f"`, from faults.cu:{line}\n")
+
+
+def test_report_names_kernel_line_and_thread():
+    line = line_with("a report must name")
     simulate("", program("faults"), "bounds bad").faults(
         "in fill, at ", f"faults.cu:{line} `st.global", "by thread (0, 0, 0) of block (2, 0, 0)"
     )
@@ -179,7 +208,7 @@ def test_counters():
 
 
 def test_command_line():
-    simulate("--gpu v100", "true").rejects("a100, rtx3060, rtx4090, h100", "v100")
+    simulate("--gpu v100", "true").rejects("h100, rtx3060, rtx4090, rtx5090", "v100")
     simulate("--gpus many", "true").rejects("--gpus", "many")
     simulate("--fast", "true").rejects("--fast")
     result = simulate("", "true")

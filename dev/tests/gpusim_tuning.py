@@ -3,17 +3,53 @@
 import re
 
 import pytest
+from gpusim_simulator import program
 from harness import build_cuda, need_cuda, run, simulate
+from test_cuda import check
+
+CONSUMER_GPUS = {86: "rtx3060", 89: "rtx4090", 120: "rtx5090"}
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
-def test_no_spills(architecture):
+def compile_ampere_kernels(architecture):
+    """Returns each kernel's bytes of stack, which hold its spills, and its registers."""
     need_cuda()
     target = f"build/test-spills-{architecture}/llmc/cuda/attention_sm80.o"
     settings = f"GPU_COMPUTE_CAPABILITY={architecture} BUILD=build/test-spills-{architecture}"
     report = run("make -B NVCC_FLAGS=-Xptxas=-v", settings, target).succeeds().err
-    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert spills == [("0", "0")] * 9, report
+    found = re.findall(r"properties for (\w+)\s+(\d+) bytes stack.*\n.*Used (\d+) reg", report)
+    assert len(found) == 10, report
+    return {
+        re.search(r"\w+_kernel(<.*>)?", run("c++filt", name).out)[0]: (int(stack), registers)
+        for name, stack, registers in found
+    }
+
+
+def warps_on_an_sm(architecture, threads, registers, shared_bytes):
+    numbers = *divmod(architecture, 10), threads, registers, shared_bytes
+    return int(run(program("occupancy"), *numbers).succeeds().out)
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 120])
+def test_spills_and_occupancy(note, architecture):
+    """On sm_120 the kernels of --atomic-dq, which are not the default, spill a few registers."""
+    kernels = compile_ampere_kernels(architecture)
+    spilling = [name for name, (stack, _) in kernels.items() if stack]
+    assert all(architecture == 120 and name.endswith("true>") for name in spilling), kernels
+    if architecture not in CONSUMER_GPUS:
+        return
+    warps = {}
+    for head_size in (64, 128):
+        options = f"--dry --counters --gpu {CONSUMER_GPUS[architecture]}"
+        report = check(options, f"--layers 1 -t 8 --heads 1 --channels {head_size}").err
+        pattern = r"(flash_.*)\n.* threads=(\d+) shared_bytes=(\d+)"
+        for name, threads, shared in re.findall(pattern, report):
+            warps[name] = warps_on_an_sm(architecture, threads, kernels[name][1], shared)
+    assert len(warps) == 6 and min(warps.values()) >= 8, warps
+    note(f"at least {min(warps.values())} warps on an SM")
+
+
+def test_the_occupancy_calculation_sees_a_block_that_is_just_too_large():
+    assert [warps_on_an_sm(86, 128, 255, size) for size in (50176, 50304)] == [8, 4]
 
 
 def test_ptxas_accepts_the_hopper_kernels():

@@ -1,8 +1,10 @@
-"""The arithmetic of `make bench`. No test times anything."""
+"""The arithmetic of `make bench`, and the model of a GPU's waves. No test times anything."""
 
 import math
+import re
 
 from bench.bench import speed_up, take_turns
+from harness import ROOT, build, run
 
 
 def test_contenders_take_turns():
@@ -16,3 +18,11 @@ def test_a_ratio_is_taken_within_each_round():
     ours, slow, fast = [[1], [2], [1]], [[9], [9], [9]], [[3], [6], [3.3]]
     assert speed_up(ours, slow, fast, [[math.nan]] * 3) == "3.00× (3.00×–3.30×)"
     assert speed_up(ours, slow) == "9.00× (4.50×–9.00×), too noisy to tell"
+
+
+def test_attention_keeps_the_sms_busy_in_the_model():
+    table = run(build("fp32") / "dev/bench/waves").succeeds().out
+    rows = [row for row in table.splitlines()[2:] if "balanced" not in row]
+    shares = [float(share) for row in rows for share in re.findall(r"([\d.]+)%", row)]
+    assert len(shares) == 8 * 4 and min(shares) >= 92, table
+    assert table in (ROOT / "docs/gpus.md").read_text()

@@ -1,7 +1,5 @@
 // Attention on a GPU: the choice among the kernels of attention_plain.cu, attention_sm80.cu and
 // attention_sm90.cu, the self-check of that choice, and the entry points of backend.h.
-#include <unistd.h>
-
 #include "attention.cuh"
 
 // ---------------------------------------------------------------------------------------------
@@ -114,22 +112,14 @@ static Error compare(const char* name, const T* result, const T* expected, int r
 #define PLEASE_REPORT "Please report this with the GPU's name and `nvcc --version`"
 
 // After a hang or a fault the process cannot use its GPU again, so it cannot try the next kernels.
-static void wait_for_self_check(const Kernels* kernels) {
-    constexpr double SECONDS = 20;
-    const double start = now_seconds();
-    cudaError_t status = cudaStreamQuery(gpu.compute);
-    while (status == cudaErrorNotReady && now_seconds() < start + SECONDS) {
-        usleep(100);
-        status = cudaStreamQuery(gpu.compute);
-    }
-    if (status != cudaSuccess) {
-        fail_without_mpi("the %s attention did not finish its self-check: %s. Use --attention "
-                         "%s. " PLEASE_REPORT,
-                         kernels->name,
-                         status == cudaErrorNotReady ? "it hangs" : cudaGetErrorString(status),
-                         kernels[1].name);
-    }
+static const char* unfinished_self_check(const Kernels* kernels, const char* reason) {
+    return text_format("the %s attention did not finish its self-check: %s. Use --attention "
+                       "%s. " PLEASE_REPORT,
+                       kernels->name, reason, kernels[1].name);
 }
+
+// This leaves the driver time to compile the kernels, if the build is for an older GPU.
+constexpr double SELF_CHECK_SECONDS = 90;
 
 // Uniform in [-2, 2).
 static floatX random_input(uint64_t key, int i) {
@@ -156,6 +146,8 @@ static Error self_check(const Kernels* kernels, int head_size) {
         }
     }
 
+    // A launch that loads its kernel may wait for the ones before it, so the timer starts first.
+    watchdog_set_deadline(SELF_CHECK_SECONDS, unfinished_self_check(kernels, "it hangs"));
     CheckData* d = (CheckData*)device_alloc(sizeof(CheckData));
     device_upload(d, host, sizeof(CheckData));
     const int D = head_size;
@@ -170,7 +162,11 @@ static Error self_check(const Kernels* kernels, int head_size) {
         k->forward(for_forward(a, r->out, d->partial_dq));
         k->backward(for_backward(a, r->dqkv, d->partial_dq, d->dkv, d->dout, d->delta));
     }
-    wait_for_self_check(kernels);
+    const cudaError_t status = cudaStreamSynchronize(gpu.compute);
+    watchdog_set_deadline(0, NULL);
+    if (status != cudaSuccess) {
+        fail_without_mpi("%s", unfinished_self_check(kernels, cudaGetErrorString(status)));
+    }
     device_download(host, d, sizeof(CheckData));
     device_free(d);
 

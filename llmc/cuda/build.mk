@@ -13,12 +13,19 @@ LIBRARY_DIRS := lib64 lib lib/$(shell uname -m)-linux-gnu
 find_header = $(call first_of,$(addsuffix /include/$(1),$(2)))
 find_library = $(call first_of,$(foreach root,$(2),$(foreach d,$(LIBRARY_DIRS),$(root)/$(d)/$(1))))
 
-CUDA_HEADER := $(call find_header,cublasLt.h,$(CUDA_ROOTS) /usr)
-CUDA_LIB := $(patsubst %/,%,$(dir $(call find_library,libcublasLt.so,$(CUDA_ROOTS) /usr)))
+CUDA_HEADER := $(call find_header,cuda_runtime_api.h,$(CUDA_ROOTS) /usr)
+CUDA_LIB := $(patsubst %/,%,$(dir $(call find_library,libcudart.so,$(CUDA_ROOTS) /usr)))
+CUDA_MAJOR := $(if $(CUDA_TOP),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p'))
 
-# The header and the library come from the same prefix. PyPI's NCCL has only libnccl.so.2.
+# PyTorch brings cuBLASLt and NCCL along as wheels, which have only the libraries' versioned names.
+WHEELS := $(if $(CUDA_TOP),$(shell $(PYTHON) -c 'import nvidia; print(*nvidia.__path__)' 2>/dev/null))
+
+# A library and its header come from the same prefix.
+CUBLAS_ROOTS := $(CUDA_ROOTS) /usr $(addsuffix /cu$(CUDA_MAJOR),$(WHEELS)) $(addsuffix /cublas,$(WHEELS))
+CUBLAS_HEADER := $(call find_header,cublasLt.h,$(CUBLAS_ROOTS))
+CUBLAS_LIBRARY := $(call find_library,libcublasLt.so.$(CUDA_MAJOR),$(CUBLAS_HEADER:/include/cublasLt.h=))
 NCCL_ROOTS := $(or $(NCCL_HOME),$(NCCL_ROOT) $(NCCL_DIR) $(CUDA_HOME) $(CUDA_ROOTS) $(CONDA_PREFIX) \
-    /usr/local /usr $(wildcard $(addsuffix /lib/python3*/site-packages/nvidia/nccl,$(VIRTUAL_ENV) $(CONDA_PREFIX))))
+    /usr/local /usr $(addsuffix /nccl,$(WHEELS)))
 NCCL_HEADER := $(call find_header,nccl.h,$(NCCL_ROOTS))
 NCCL_LIBRARY := $(if $(NCCL_HEADER),$(call find_library,libnccl.so.2,$(NCCL_HEADER:/include/nccl.h=)))
 
@@ -30,8 +37,8 @@ system_includes = $(addprefix -isystem ,$(filter-out /usr/include/ /usr/include,
 link_from = $(foreach d,$(1),-L$(d) -Xlinker -rpath -Xlinker $(d))
 # NCCL's prefix may have the headers of another toolkit, so it comes last unless NCCL_HOME is set.
 CUDA_INCLUDES := $(call system_includes,$(dir $(if $(NCCL_HOME),$(NCCL_HEADER)) $(CUDA_HEADER) \
-    $(NCCL_HEADER)))
-CUDA_LIBS := $(call link_from,$(CUDA_LIB)) -lcublasLt \
+    $(CUBLAS_HEADER) $(NCCL_HEADER)))
+CUDA_LIBS := $(call link_from,$(CUDA_LIB) $(dir $(CUBLAS_LIBRARY))) -l:$(notdir $(CUBLAS_LIBRARY)) \
     $(if $(NO_MULTI_GPU),,$(call link_from,$(dir $(NCCL_LIBRARY))) -l:libnccl.so.2)
 MPI_INCLUDES = $(call system_includes,$(shell $(MPICC) --showme:incdirs))
 MPI_LIBS = $(call link_from,$(shell $(MPICC) --showme:libdirs)) -lmpi
@@ -48,8 +55,8 @@ clang-cuda-flags:
 cuda-toolkit:
 	@test -n "$(CUDA_TOP)" || { echo "error: nvcc was not found$(if $(NVCC), at $(NVCC)). Install" \
 	    "the CUDA Toolkit 12 or 13, name it (CUDA_HOME=/path/to/cuda), or build with DEVICE=cpu" >&2; exit 1; }
-	@test -n "$(CUDA_HEADER)" -a -n "$(CUDA_LIB)" || { echo "error: the toolkit of $(NVCC) has no" \
-	    "cuBLASLt. Install its libcublas-dev package, or name another: CUDA_HOME=..." >&2; exit 1; }
+	@test -n "$(CUBLAS_LIBRARY)" || { echo "error: neither the toolkit of $(NVCC) nor $(PYTHON) has" \
+	    "cuBLASLt $(CUDA_MAJOR). Install libcublas-dev, or name another toolkit: CUDA_HOME=..." >&2; exit 1; }
 	@test -n "$(NO_MULTI_GPU)$(NCCL_LIBRARY)" || { echo "error: nccl.h and libnccl.so.2 are not under" \
 	    "$(strip $(NCCL_ROOTS)). Install libnccl-dev, name it (NCCL_HOME=/path/to/nccl), or" \
 	    "build for one GPU: NO_MULTI_GPU=1" >&2; exit 1; }

@@ -176,6 +176,8 @@ static int64_t available_at_start;
 DeviceInfo device_info(void) {
     return (DeviceInfo){.is_gpu = true,
                         .name = gpu.properties.name,
+                        .major = gpu.properties.major,
+                        .sms = gpu.properties.multiProcessorCount,
                         .ranks = ranks_on_this_gpu,
                         .memory = (int64_t)gpu.properties.totalGlobalMem};
 }
@@ -186,9 +188,9 @@ static int64_t share_of_free_memory(void) {
     return max64(0, (int64_t)bytes / ranks_on_this_gpu - GPU_RESERVED_BYTES);
 }
 
-// NCCL's buffers come after the start. Without NCCL, another rank may be allocating on this GPU.
+// NCCL's buffers come after the start. But on a shared GPU, another rank may then be allocating.
 int64_t device_bytes_available(void) {
-    return gpu.transfers ? share_of_free_memory() : available_at_start;
+    return ranks_on_this_gpu == 1 && gpu.transfers ? share_of_free_memory() : available_at_start;
 }
 
 void* device_alloc(int64_t bytes) {
@@ -312,10 +314,12 @@ const char* device_start(void) {
     CUDA(cudaSetDevice(gpu.device));
     CUDA(cudaStreamCreateWithFlags(&gpu.compute, cudaStreamNonBlocking));
 
-    // NCCL needs a GPU for each rank. Its kernels use a few SMs, and with the highest priority they
-    // get the first SMs on which a thread block of attention ends.
+    // NCCL needs a GPU for each rank, unless it is told otherwise. Its kernels use a few SMs, and
+    // with the highest priority they get the first SMs on which a thread block of attention ends.
+    const char* shares = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+    const bool can_share = job_min(shares && strcmp(shares, "1") == 0) == 1;
     ranks_on_this_gpu = count_ranks_on_this_gpu();
-    if (job.size > 1 && job_max(ranks_on_this_gpu) == 1) {
+    if (job.size > 1 && (can_share || job_max(ranks_on_this_gpu) == 1)) {
         int highest;
         CUDA(cudaDeviceGetStreamPriorityRange(&(int){0}, &highest));
         CUDA(cudaStreamCreateWithPriority(&gpu.transfers, cudaStreamNonBlocking, highest));

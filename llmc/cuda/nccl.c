@@ -8,7 +8,8 @@
 //                           | event                          | event
 //   transfers               +-- send KV, receive the next ---+
 //
-// NCCL rejects two ranks on one GPU. Such a job uses the slow transport at the end of this file.
+// By default NCCL rejects two ranks on one GPU. Such a job uses the slow transport at the end of
+// this file.
 #include "cuda.cuh"
 
 #ifdef NO_MULTI_GPU  // a job of one rank has no transfers
@@ -55,20 +56,29 @@ static void nccl_wait(Stream stream, Transfer transfer) {
     }
 }
 
-// A send blocks its stream until the peer receives it. So all the calls form one NCCL group, which
-// runs them concurrently.
+// A send blocks its stream until the peer receives it. So the calls form an NCCL group, which runs
+// them concurrently. Before 2.29.7, NCCL can hang on a group with several messages for one peer.
+// So group n has only the n-th message to each peer, and the n-th from it.
 static Transfer nccl_exchange(const Group* group, const Message* messages, int count) {
     ncclComm_t comm = group->communicator;
     begin_transfer();
-    NCCL(ncclGroupStart());
-    for (const Message* m = messages; m < messages + count; m++) {
-        if (m->is_send) {
-            NCCL(ncclSend(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
-        } else {
-            NCCL(ncclRecv(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+    for (int n = 0, left = count; left > 0; n++) {
+        int seen[group->size][2];  // the messages so far, by peer and direction
+        memset(seen, 0, sizeof seen);
+        NCCL(ncclGroupStart());
+        for (const Message* m = messages; m < messages + count; m++) {
+            if (seen[m->peer][m->is_send]++ != n) {
+                continue;
+            }
+            if (m->is_send) {
+                NCCL(ncclSend(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+            } else {
+                NCCL(ncclRecv(m->data, m->bytes, ncclUint8, m->peer, comm, gpu.transfers));
+            }
+            left--;
         }
+        NCCL(ncclGroupEnd());
     }
-    NCCL(ncclGroupEnd());
     return end_transfer();
 }
 
@@ -128,7 +138,10 @@ static void* nccl_open(const Group* group) {
     const int first_rank = job.rank - group->rank * group->stride;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (group->uses & USE_FEW_SMS) {
+        // On Hopper, NCCL would launch clusters of four blocks. A cluster needs free SMs that are
+        // close together, and attention may leave any of them.
         config.maxCTAs = TRANSFER_SMS;
+        config.cgaClusterSize = 0;
     }
     ncclComm_t comm;
     watchdog_expect(1);

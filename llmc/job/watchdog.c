@@ -14,6 +14,8 @@ typedef void (*Poll)(void);
 
 static struct {
     _Atomic double timeout;
+    atomic_int periods_to_deadline;
+    _Atomic(const char*) deadline_message;  // NULL if there is no deadline
     atomic_int expected;
     atomic_bool active;  // something has happened since the timer last looked
     atomic_bool polling;
@@ -22,6 +24,11 @@ static struct {
 
 void watchdog_set_timeout(double seconds) {
     watchdog.timeout = seconds;
+}
+
+void watchdog_set_deadline(double seconds, const char* message) {
+    watchdog.deadline_message = message;
+    watchdog.periods_to_deadline = (int)(seconds / WATCHDOG_PERIOD);
 }
 
 void watchdog_expect(int change) {
@@ -70,6 +77,10 @@ static void* keep_time(void* unused) {
     double waited = 0;
     while (watchdog.timeout == 0 || waited <= watchdog.timeout) {
         usleep((useconds_t)(1e6 * WATCHDOG_PERIOD));
+        const char* message = watchdog.deadline_message;
+        if (message && watchdog.periods_to_deadline-- == 1) {
+            fail_without_mpi("%s", message);
+        }
         const bool active = atomic_exchange(&watchdog.active, false);
         const bool waiting = !active && watchdog.expected != 0 && watchdog.timeout > 0;
         waited = waiting ? waited + WATCHDOG_PERIOD : 0;

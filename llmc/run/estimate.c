@@ -1,5 +1,6 @@
 // The memory and the time of one parallel layout. The memory and the bytes sent come from the
 // trainer's own code, so they are exact. The time is estimated here.
+#include "llmc/cuda/schedule.h"
 #include "plan.h"
 
 #define LATENCY 1e-5        // the seconds that a transfer takes to start
@@ -278,6 +279,21 @@ static double fetch_seconds(const Machine* m, const Config* c, const Mesh* mesh,
     return fmax(collectives, copied / PCIE_RATE);
 }
 
+// The tiles that a GPU's attention could compute in the time that it takes for these. Each launch
+// sets up its pieces, ends with a wave that is not full, and may leave SMs to a transfer. A launch
+// is taken to have the mean work, spread evenly over its queries.
+static double tiles_with_waves(const Machine* m, const ModelSize* size, bool leaves_sms,
+                               double tiles) {
+    if (!m->gpu) {
+        return tiles;
+    }
+    const double work = tiles / size->key_blocks;
+    const double blocks = (double)(ceil_div(size->layout.tokens, BLOCK_TOKENS) * size->heads);
+    const double sms = fmax(1, m->gpu->sms - (leaves_sms ? TRANSFER_SMS : 0));
+    const double time = schedule_time(blocks, work, schedule_pieces(blocks, work), sms);
+    return size->key_blocks * time * m->gpu->sms;
+}
+
 // `tiles` is what the slowest rank computes for each head. Only the transfers of K and V overlap
 // the computation, and the ring's last transfer does not.
 static double micro_batch_seconds(const Estimator* e, const Config* c, const Mesh* mesh,
@@ -290,7 +306,9 @@ static double micro_batch_seconds(const Estimator* e, const Config* c, const Mes
     const double share_of_flops = c->eval ? 1.0 / 3 : WORK_AT_LEVEL[p->recompute];
     const double linear = size->flops_per_token * tokens / mesh->tp.size * share_of_flops / rate;
 
-    const double attention = tiles * size->heads * TILE * TILE * e->pair_seconds;
+    const bool leaves_sms = parallel_scheme(p)->in_lockstep && m->gpu && m->gpu->major == 9;
+    const double attention =
+        tiles_with_waves(m, size, leaves_sms, tiles * size->heads) * TILE * TILE * e->pair_seconds;
 
     // The ring sends KV, and then KV again and dKV.
     const int sends = mesh->ring.size - 1;

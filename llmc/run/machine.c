@@ -12,14 +12,14 @@
 
 // The first match is used.
 static const GpuSpec GPUS[] = {
-    {"A100", 8, 81920, 312, 19.5, 300},     {"A800", 8, 81920, 312, 19.5, 200},
-    {"H100 PCIe", 9, 81559, 756, 51, 64},   {"H100 NVL", 9, 95830, 835, 60, 64},
-    {"H100", 9, 81559, 989, 67, 450},       {"H200 NVL", 9, 143771, 835, 60, 64},
-    {"H200", 9, 143771, 989, 67, 450},      {"GH200", 9, 97871, 989, 67, 450},
-    {"B200", 10, 183359, 2250, 75, 900},    {"L40S", 8, 46068, 362, 91.6, 32},
-    {"L4", 8, 23034, 121, 30.3, 32},        {"A10", 8, 23028, 125, 31.2, 32},
-    {"RTX 3090", 8, 24576, 71, 35.6, 32},   {"RTX 4090", 8, 24564, 165, 82.6, 32},
-    {"RTX 3060", 8, 12288, 25.5, 12.7, 32}, {"RTX 5090", 12, 32607, 209.5, 104.8, 64},
+    {"A100", 8, 108, 81920, 312, 19.5, 300},    {"A800", 8, 108, 81920, 312, 19.5, 200},
+    {"H100 PCIe", 9, 114, 81559, 756, 51, 64},  {"H100 NVL", 9, 132, 95830, 835, 60, 64},
+    {"H100", 9, 132, 81559, 989, 67, 450},      {"H200 NVL", 9, 132, 143771, 835, 60, 64},
+    {"H200", 9, 132, 143771, 989, 67, 450},     {"GH200", 9, 132, 97871, 989, 67, 450},
+    {"B200", 10, 148, 183359, 2250, 75, 900},   {"L40S", 8, 142, 46068, 362, 91.6, 32},
+    {"L4", 8, 58, 23034, 121, 30.3, 32},        {"A10", 8, 72, 23028, 125, 31.2, 32},
+    {"RTX 3090", 8, 82, 24576, 71, 35.6, 32},   {"RTX 4090", 8, 128, 24564, 165, 82.6, 32},
+    {"RTX 3060", 8, 28, 12288, 25.5, 12.7, 32}, {"RTX 5090", 12, 170, 32607, 209.5, 104.8, 64},
 };
 
 // Whether `text` starts with these whole words, so that "A100" does not match "A10". Case is
@@ -94,13 +94,30 @@ static Machine cpu_machine(double memory, int ranks, int ranks_per_node) {
     };
 }
 
-// A GPU that the table lacks is treated as an H100.
-static Machine gpu_machine(const char* name, int64_t x_bytes, int ranks, int ranks_per_node) {
-    const GpuSpec* known = find_gpu(name);
-    const GpuSpec* gpu = known ? known : find_gpu("H100");
+// A GPU that the table lacks is taken to have the SMs of an A100, or from Hopper on those of an
+// H100. Its links are taken to be PCIe.
+static const GpuSpec* spec_of_device(DeviceInfo device) {
+    static GpuSpec guess;
+    const GpuSpec* known = find_gpu(device.name);
+    if (known) {
+        return known;
+    }
+    const GpuSpec* like = find_gpu(device.major >= 9 ? "H100" : "A100");
+    const double share = (double)device.sms / like->sms;
+    guess = (GpuSpec){"GPU",
+                      device.major,
+                      device.sms,
+                      (double)device.memory / 0x1p20,
+                      share * like->bf16,
+                      share * like->fp32,
+                      32};
+    return &guess;
+}
+
+static Machine gpu_machine(const GpuSpec* gpu, int64_t x_bytes, int ranks, int ranks_per_node) {
     const double memory = gpu->memory * 0x1p20 - CONTEXT_BYTES - GPU_RESERVED_BYTES;
     return (Machine){
-        .name = known ? known->name : "GPU",
+        .name = gpu->name,
         .gpu = gpu,
         .ranks = ranks,
         .ranks_per_node = ranks_per_node,
@@ -126,8 +143,11 @@ Machine machine_for_plan(const Config* config) {
     }
     const int ranks = (int)c->ranks;
     const double host_memory = c->host_memory ? c->host_memory * GIB : (double)host_memory_bytes();
-    Machine m = machine_has_gpus(c) ? gpu_machine(c->gpu, config->x_bytes, ranks, 8)
-                                    : cpu_machine(host_memory, ranks, ranks);
+    Machine m = cpu_machine(host_memory, ranks, ranks);
+    if (machine_has_gpus(c)) {  // without --gpu, it is an H100 with the figures that the flags give
+        m = gpu_machine(find_gpu(c->gpu ? c->gpu : "H100"), config->x_bytes, ranks, 8);
+        m.name = c->gpu ? m.name : "GPU";
+    }
     if (c->gpu_memory) {
         m.memory = m.free_memory = c->gpu_memory * GIB;
     }
@@ -155,7 +175,7 @@ Machine machine_of_job(const Config* config) {
     const double given = config->plan.host_memory * GIB;
     Machine m = cpu_machine(given ? fmin(given, installed) : installed, job.size, job.local_size);
     if (device.is_gpu) {
-        m = gpu_machine(device.name, config->x_bytes, job.size, job.local_size);
+        m = gpu_machine(spec_of_device(device), config->x_bytes, job.size, job.local_size);
         m.memory = ((double)device.memory - CONTEXT_BYTES) / device.ranks - GPU_RESERVED_BYTES;
         m.free_memory = (double)device_bytes_available() + m.workspace;  // which is allocated
         m.host_memory = (given ? given : USABLE_SHARE * installed) / job.local_size;

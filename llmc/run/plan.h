@@ -16,6 +16,7 @@ typedef struct {
     int64_t block_parameters, block_saved_bytes;  // of one block, on this TP rank
     Layout layout;
     int heads;                          // that this rank computes attention for
+    int key_blocks;                     // that it attends to in a layer
     int64_t ring_bytes, ulysses_bytes;  // sent for each layer and micro-batch
 } ModelSize;
 
@@ -29,6 +30,7 @@ typedef ModelSize MeasureModel(const Config* config, Mesh* mesh);
 typedef struct {
     const char* name;
     int major;          // of its compute capability
+    int sms;            // multiprocessors
     double memory;      // MiB, as nvidia-smi shows it
     double bf16, fp32;  // TFLOP/s: dense with fp32 accumulation, and without tensor cores
     double link;        // one-way GB/s to a neighbour, by NVLink or else PCIe

@@ -1,5 +1,6 @@
 // Kernel launches and their limits, function attributes, and occupancy queries.
 #include <inttypes.h>
+#include <unistd.h>
 
 #include "../ptx/occupancy.h"
 #include "registry.h"
@@ -130,6 +131,10 @@ static cudaError_t launch(const char* call, const Function* f, const cudaLaunchC
         if (sim.dry && memory_is_device(address) && !memory_find(address, 0)) {
             fault("launch of %s: argument %d points %s", kernel->name, i, memory_describe(address));
         }
+    }
+    if (*sim.hang && strstr(kernel->name, sim.hang)) {  // as a launch that loads code may
+        sleep((unsigned)sim.timeout);
+        fault("the program still waits for %s after %.0f seconds", kernel->name, sim.timeout);
     }
     stream_add(stream_find(call, config->stream), kernel->name, kernel_run, l);
     return cudaSuccess;

@@ -21,6 +21,7 @@ static const char* const kind_names[] = {"ncclSend",          "ncclRecv",      "
 typedef struct {
     int process, device, size;
     int color, key;  // of a split
+    char host[32];   // NCCL_HOSTID
 } RankInfo;
 
 struct ncclComm {
@@ -29,6 +30,7 @@ struct ncclComm {
     RankInfo ranks[MAX_GPUS];
     uint64_t exchanges, collectives, sends[MAX_GPUS], receives[MAX_GPUS];  // so far
     int channels;                    // each is a thread block, with buffers of its own
+    int cluster_size;                // of those blocks, which then need free SMs close together
     bool connected[2][2][MAX_GPUS];  // for collectives or not; to send or to receive; by peer
     int64_t buffer_bytes;
     bool sharp;  // NVLink SHARP does its sums
@@ -56,7 +58,7 @@ typedef struct {
 typedef struct {
     bool posted;
     double stalled_since;  // under --stall, or 0
-    char name[48];
+    char name[96];
     int count;
     Call calls[];
 } Batch;
@@ -241,9 +243,12 @@ static void submit_group(void) {
     const Call* end = grouped + grouped_count;
     Stream* first = grouped[0].stream;
     bool is_collective = false;
+    bool repeats_a_peer = false;
     for (const Call* c = grouped; c < end; c++) {
         is_collective |= c->signature.kind > RECV;
         for (const Call* other = grouped; other < end; other++) {
+            repeats_a_peer |= c != other && c->signature.kind <= RECV && c->peer == other->peer &&
+                              c->signature.kind == other->signature.kind;
             if (c != other && (overlap(c->recv, recv_bytes(c), other->send, send_bytes(other)) ||
                                overlap(c->recv, recv_bytes(c), other->recv, recv_bytes(other)))) {
                 fault("%s writes a buffer that %s uses in the same group",
@@ -259,9 +264,10 @@ static void submit_group(void) {
     batch->count = grouped_count;
     memcpy(batch->calls, grouped, grouped_count * sizeof(Call));
     batch->stalled_since = sim.totals.collectives + sim.totals.send_recvs == sim.stall ? now() : 0;
-    snprintf(batch->name, sizeof batch->name, "%s on %d blocks",
+    snprintf(batch->name, sizeof batch->name, "%s on %d blocks%s%s",
              is_collective ? kind_names[grouped->signature.kind] : "ncclSendRecv",
-             grouped->comm->channels);
+             grouped->comm->channels, grouped->comm->cluster_size > 1 ? " in clusters" : "",
+             repeats_a_peer ? ", with several messages for one peer" : "");
     stream_add_collective(first, batch->name, try_batch, batch);
     for (const Call* c = grouped; c < end; c++) {
         if (c->stream != first) {
@@ -404,7 +410,8 @@ static void exchange_rank_info(const char* call, ncclComm_t comm, RankInfo* all,
         fault("%s inside a group is not simulated", call);
     }
     const uint64_t number = comm->exchanges++;
-    const RankInfo me = {sim.process, sim.device, comm->size, color, key};
+    RankInfo me = {sim.process, sim.device, comm->size, color, key};
+    snprintf(me.host, sizeof me.host, "%s", getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
     for (int peer = 0; peer < comm->size; peer++) {
         message_send(message_address(comm->id, 'm', comm->rank, peer, number), &me, sizeof me, NULL,
                      0);
@@ -444,6 +451,8 @@ static ncclComm_t configure(struct ncclComm* made, const ncclConfig_t* config) {
     REQUIRE(!config || config->blocking != 0, "non-blocking communicators are not simulated");
     REQUIRE(!capped || config->maxCTAs > 0, "maxCTAs must be positive");
     made->channels = capped ? MIN(config->maxCTAs, sim.gpu->nccl_channels) : sim.gpu->nccl_channels;
+    const bool has_size = config && config->cgaClusterSize != NCCL_CONFIG_UNDEF_INT;
+    made->cluster_size = sim.gpu->major < 9 ? 0 : has_size ? config->cgaClusterSize : 4;
     made->sharp = sim.gpu->major >= 9 && made->size > 2 && (!sharp || strcmp(sharp, "0") != 0);
     return duplicate(made, sizeof *made);
 }
@@ -459,7 +468,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
     for (int i = 0; i < nranks * nranks; i++) {
         const int a = i / nranks;
         const int b = i % nranks;
-        if (a < b && made.ranks[a].device == made.ranks[b].device) {
+        if (a < b && made.ranks[a].device == made.ranks[b].device &&
+            strcmp(made.ranks[a].host, made.ranks[b].host) == 0) {
             fprintf(stderr, "gpusim: Duplicate GPU detected: ranks %d and %d\n", a, b);
             return ncclInvalidUsage;
         }

@@ -10,7 +10,7 @@ enum { REGISTER_FILE = 1 << 16 };
 // Named barriers
 
 static void release_if_complete(Block* block, NamedBarrier* b) {
-    const bool complete = b->threads ? 32U * __builtin_popcount(b->arrived) >= b->threads
+    const bool complete = b->threads ? 32 * b->arrivals >= b->threads
                                      : (b->arrived & block->live_warps) == block->live_warps;
     if (!b->arrived || !complete) {
         return;
@@ -31,7 +31,7 @@ static void release_if_complete(Block* block, NamedBarrier* b) {
     }
     b->earlier = b->threads ? b->arrived : 0;
     memcpy(b->times[1], b->times[0], sizeof b->times[0]);
-    b->arrived = b->waiting = b->voters = b->ayes = 0;
+    b->arrived = b->arrivals = b->waiting = b->voters = b->ayes = 0;
     clock_reset(&b->clock, block->cluster->first_agent);
 }
 
@@ -47,11 +47,6 @@ static void check_arrival(WarpState* w, const Instruction* in, uint32_t id, uint
     if (b->arrived && (threads ? threads : everyone) != (b->threads ? b->threads : everyone)) {
         kernel_fault(&w->warp, in, lane, "barrier %u is used for %u threads and for %u at once", id,
                      threads ? threads : everyone, b->threads ? b->threads : everyone);
-    }
-    if (b->arrived >> w->index & 1) {
-        kernel_fault(&w->warp, in, lane,
-                     "barrier %u is over-subscribed: this warp arrives again before it completes",
-                     id);
     }
     // Had this warp run sooner, it would have been counted in place of one of those.
     FOR_LANES(other, b->earlier & ~(1U << w->index)) {
@@ -77,6 +72,7 @@ static void named_barrier(Warp* warp, Instruction* in, uint32_t mask) {
     NamedBarrier* b = &w->block->barriers[id];
     b->threads = threads;
     b->arrived |= 1U << w->index;
+    b->arrivals++;
     b->times[0][w->index] = w->time;
     order_release(w, ALL_LANES, &b->clock, false);
     if (HAS(in, red)) {
@@ -98,7 +94,7 @@ void describe_barrier(char* text, size_t size, const WarpState* w) {
         const NamedBarrier* b = &w->block->barriers[id];
         if (b->waiting >> w->index & 1) {
             snprintf(text, size, "barrier %d, which has %d of its %d threads", id,
-                     32 * __builtin_popcount(b->arrived),
+                     32 * (int)b->arrivals,
                      b->threads ? (int)b->threads : 32 * __builtin_popcount(w->block->live_warps));
         }
     }
@@ -183,7 +179,7 @@ static void set_register_limit(Warp* warp, Instruction* in, uint32_t mask) {
 
 void barriers_begin(Block* block) {
     for (NamedBarrier* b = block->barriers; b < block->barriers + NAMED_BARRIERS; b++) {
-        b->arrived = b->waiting = b->earlier = b->voters = b->ayes = 0;
+        b->arrived = b->arrivals = b->waiting = b->earlier = b->voters = b->ayes = 0;
         clock_reset(&b->clock, block->cluster->first_agent);
     }
     clock_reset(&block->exited, block->cluster->first_agent);

@@ -8,7 +8,7 @@
 #include "../tensormap.h"
 #include "running.h"
 
-enum { CHUNK = 16, MAX_UNFINISHED = 32 };
+enum { CHUNK = 16, MAX_UNFINISHED = 32, SLOW_REDUCTION_ROUNDS = 256 };
 
 // A thread's bulk stores have three agents, for the three points that a store passes.
 enum { ISSUED, SOURCE_READ, WRITTEN, STORE_AGENTS };
@@ -342,7 +342,11 @@ static void store_to_global(WarpState* w, Instruction* in, uint32_t lane) {
     if (w->bulk.count > MAX_UNFINISHED) {
         write_global(&w->bulk, 0);
     }
-    w->paused |= is_reduction(in);  // another block's may come first
+    // Another block's reduction may come first. Under some seeds, even one that starts much later.
+    w->paused |= is_reduction(in);
+    if (is_reduction(in) && sim.seed % 4 == 3 && mix(mix(sim.seed, w->agent), thread->issued) % 2) {
+        w->sleep = SLOW_REDUCTION_ROUNDS;
+    }
 }
 
 static void commit_group(Warp* w, Instruction* in, uint32_t mask) {
@@ -373,6 +377,7 @@ static void wait_group(Warp* warp, Instruction* in, uint32_t mask) {
 }
 
 void bulk_begin(WarpState* w) {
+    w->sleep = 0;
     for (int lane = 0; running.kernel->has_bulk_copies && lane < 32; lane++) {
         struct BulkThread* thread = &w->bulk.threads[lane];
         *thread = (struct BulkThread){.group_ends = thread->group_ends};

@@ -123,8 +123,11 @@ void counters_print(void) {
         launches += k->launches;
         kernel_bytes += k->bytes_moved;
         if (k->launches > 0) {
-            fprintf(out, "gpusim: GPU %d: %s\n  launches=%ld registers=%d bytes_moved=%ld\n",
-                    sim.device, k->name, k->launches, k->hardware_registers, k->bytes_moved);
+            fprintf(out,
+                    "gpusim: GPU %d: %s\n  launches=%ld registers=%d threads=%lu shared_bytes=%lu "
+                    "bytes_moved=%ld\n",
+                    sim.device, k->name, k->launches, k->hardware_registers, k->last_threads,
+                    k->static_shared + k->last_dynamic_shared, k->bytes_moved);
         }
         if (k->launches > 0 && !sim.dry) {
             print_instructions(out, k);

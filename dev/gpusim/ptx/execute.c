@@ -76,10 +76,14 @@ static void call_outside(Warp* w, Instruction* in, uint32_t mask) {
                  is_assert ? "an assert failed" : "this function is not simulated");
 }
 
-// The lowest lane is elected. The ISA promises only the same lane for the same member mask.
+// The seed chooses the lane. The ISA promises only the same lane for the same member mask.
 static void elect(Warp* w, Instruction* in, uint32_t mask) {
     FOR_LANES(lane, mask) {
-        const uint32_t leader = __builtin_ctz(lane_value(w, in, 1, lane) & mask);
+        uint32_t members = lane_value(w, in, 1, lane) & mask;
+        for (uint64_t skip = in_seeded_order(0, __builtin_popcount(members)); skip > 0; skip--) {
+            members &= members - 1;
+        }
+        const uint32_t leader = __builtin_ctz(members);
         element(w, &in->operand[0], 0)[lane] = leader;
         element(w, &in->operand[0], 1)[lane] = lane == leader;
     }

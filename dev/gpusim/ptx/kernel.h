@@ -33,6 +33,7 @@ typedef struct {
     bool can_signal;                 // another block, with a strong access or a bulk reduction
     bool can_wait;                   // for something other than a barrier
     int64_t launches, bytes_moved;   // the second as count_global defines it
+    uint64_t last_threads, last_dynamic_shared;  // of a block, in its latest launch
 } Kernel;
 
 typedef struct {

@@ -2,6 +2,8 @@
 // A wait that sees this acquires what the arrivals released, and the copies of that phase.
 //
 // The state is kept beside shared memory, whose 8 bytes hold only a mark.
+#include <stdio.h>
+
 #include "running.h"
 
 #define VALID_MARK 0x726569727261626dULL
@@ -57,10 +59,12 @@ Mbarrier* mbarrier_at(WarpState* w, const Instruction* in, uint32_t lane, uint64
 void mbarrier_check_fenced(WarpState* w, const Instruction* in, uint32_t lane, const Mbarrier* m) {
     if (unknown_lanes(w, 1U << lane, PAST_INIT_FENCE, &m->init) &&
         unknown_lanes(w, 1U << lane, PAST_SHARED_PROXY_FENCE, &m->init)) {
-        kernel_fault(&w->warp, in, lane,
-                     "missing fence: a bulk copy uses the mbarrier at shared byte %u, with no "
-                     "fence.mbarrier_init or fence.proxy.async since its mbarrier.init, at %s",
-                     m->at - SHARED_BASE, place_in_source(&running.kernel->code[m->init.pc]));
+        char text[1024];
+        snprintf(text, sizeof text,
+                 "missing fence: a bulk copy uses the mbarrier at shared byte %u, with no "
+                 "fence.mbarrier_init or fence.proxy.async since its mbarrier.init, at %s",
+                 m->at - SHARED_BASE, place_in_source(&running.kernel->code[m->init.pc]));
+        races_report(w, in, lane, &m->init, text);
     }
 }
 

@@ -32,8 +32,12 @@ typedef struct {
     Reference* unresolved;
     int unresolved_count;
     int call_depth, dynamic_alignment;
-    const char* file;
-    int line;
+    const SourceLine* source;
+    struct Location {
+        uint64_t file, line, column;
+        const SourceLine* source;
+    } * locations;  // every .loc so far
+    int location_count;
 } Parser;
 
 static const Token end_of_function = {"<return>", 8};
@@ -196,7 +200,7 @@ static Operand read_operand(Parser* p, const char** cursor, const Type* type) {
 
 static Instruction* emit(Parser* p, const char* text, Operand guard, Token opcode) {
     Instruction* in = APPEND(p->kernel->code, p->kernel->length);
-    *in = (Instruction){.guard = guard, .text = text, .file = p->file, .line = p->line};
+    *in = (Instruction){.guard = guard, .text = text, .source = p->source};
     char name[256];
     snprintf(name, sizeof name, "%.*s", opcode.length, opcode.text);
     const char* unknown = decode(in, name);
@@ -310,15 +314,42 @@ static void parse_instruction(Parser* p, const char** cursor) {
 // ---------------------------------------------------------------------------------------------
 // Scopes and kernels
 
+static struct Location read_position(const char** cursor) {
+    struct Location position = {0};
+    position.file = read_number(cursor, NULL);
+    position.line = read_number(cursor, NULL);
+    position.column = read_number(cursor, NULL);
+    return position;
+}
+
+// inlined_at names the position of an earlier .loc, which in turn may have been inlined.
+static const SourceLine* find_caller(const Parser* p, const char* cursor) {
+    static const char KEYWORD[] = "inlined_at";
+    cursor = memmem(cursor, strcspn(cursor, "\n"), KEYWORD, strlen(KEYWORD));
+    if (!cursor) {
+        return NULL;
+    }
+    cursor += strlen(KEYWORD);
+    const struct Location at = read_position(&cursor);
+    for (int i = p->location_count - 1; i >= 0; i--) {
+        const struct Location* l = &p->locations[i];
+        if (l->file == at.file && l->line == at.line && l->column == at.column) {
+            return l->source;
+        }
+    }
+    return NULL;
+}
+
 // Lines inside the toolkit's headers are put down to the line that called them.
 static void read_location(Parser* p, const char** cursor) {
-    const uint64_t file = read_number(cursor, NULL);
-    const int line = (int)read_number(cursor, NULL);
-    const char* path = file < (uint64_t)p->module->file_count ? p->module->files[file] : NULL;
-    if (path && line > 0 && !strstr(path, "/bin/../")) {
-        p->file = path;
-        p->line = line;
+    struct Location l = read_position(cursor);
+    const char* path = l.file < (uint64_t)p->module->file_count ? p->module->files[l.file] : NULL;
+    l.source = find_caller(p, *cursor);
+    if (path && l.line > 0 && !strstr(path, "/bin/../")) {
+        l.source = duplicate(&(SourceLine){path, (int)l.line, l.source}, sizeof(SourceLine));
     }
+    p->source = l.source ? l.source : p->source;
+    *APPEND(p->locations, p->location_count) = l;
     *cursor += strcspn(*cursor, "\n");
 }
 

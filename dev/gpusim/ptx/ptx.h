@@ -122,6 +122,13 @@ typedef struct {
     int64_t sectors, bytes;         // of global memory, moved and used
 } Counts;
 
+// A place in the source. In an inlined function it has the place that called that function.
+typedef struct SourceLine {
+    const char* file;
+    int line;
+    const struct SourceLine* caller;
+} SourceLine;
+
 struct Instruction {
     unsigned __int128 modifiers;
     Handler* run;
@@ -137,8 +144,8 @@ struct Instruction {
     Strength strength;
     char spaces[2];  // in the order named: g for global, s for shared, c for shared::cluster
 
-    int line;
-    const char *text, *file;
+    const char* text;
+    const SourceLine* source;  // NULL without -lineinfo
     Counts counts;
 };
 

@@ -97,6 +97,13 @@ static inline bool is_before(const Stamp* s, const Accessor* a) {
     return !unknown_lanes(a->warp, a->mask, SEEN, s);
 }
 
+// Reductions are atomic, but their order decides the rounding. A thread that has read a flag which
+// was released after the other reduction means to come after it.
+static bool is_reduction_behind_flag(const Stamp* theirs, const Accessor* a) {
+    return theirs->access == BULK_REDUCTION && a->stamp.access == BULK_REDUCTION &&
+           !unknown_lanes(a->warp, a->mask, OBSERVED, theirs);
+}
+
 static const char* remedy(const Stamp* theirs) {
     switch (theirs->access) {
         case WGMMA_READ:
@@ -113,25 +120,41 @@ static const char* remedy(const Stamp* theirs) {
     }
 }
 
+static uint64_t hash_line(uint64_t hash, const Instruction* in) {
+    return in->source ? mix(mix(hash, (uint64_t)in->source->file), in->source->line) : hash;
+}
+
 // With --allow-races, each pair of source lines is reported once.
-static bool is_new(const Instruction* mine, const Instruction* theirs) {
+static bool is_new(const Instruction* mine, const Instruction* theirs, bool remembers) {
     static uint64_t* reported;
     static int count;
-    const uint64_t key = mix(mix(mix((uint64_t)mine->file, mine->line), (uint64_t)theirs->file),
-                             theirs->line + (uint64_t)running.kernel);
+    const uint64_t key = hash_line(hash_line((uint64_t)running.kernel, mine), theirs);
     for (int i = 0; i < count; i++) {
         if (reported[i] == key) {
             return false;
         }
     }
-    *APPEND(reported, count) = key;
+    if (remembers) {
+        *APPEND(reported, count) = key;
+    }
     return true;
+}
+
+void races_report(const WarpState* w, const Instruction* in, uint32_t lane, const Stamp* theirs,
+                  const char* text) {
+    if (!sim.allow_races) {
+        kernel_fault(&w->warp, in, lane, "%s", text);
+    }
+    if (is_new(in, &running.kernel->code[theirs->pc], true)) {
+        fprintf(stderr, "gpusim: warning: %s\n  in %s, at %s\n", text, running.kernel->name,
+                place_in_source(in));
+    }
 }
 
 __attribute__((cold)) static void report(const Check* c, const Stamp* theirs,
                                          const char* missing_fence) {
     const Accessor* a = c->by;
-    if (!is_new(a->in, &running.kernel->code[theirs->pc])) {
+    if (!is_new(a->in, &running.kernel->code[theirs->pc], false)) {
         return;
     }
     char mine[256];
@@ -146,13 +169,16 @@ __attribute__((cold)) static void report(const Check* c, const Stamp* theirs,
                  access_names[a->stamp.access], memory_describe(c->address));
     }
     const uint32_t unknown = unknown_lanes(a->warp, a->mask, SEEN, theirs);
-    char other[800];
+    char other[1200];
     snprintf(other, sizeof other, "the %s%s, at %s", access_names[theirs->access],
              describe_agent(a->warp, theirs->agent, unknown ? unknown : theirs->lanes),
              place_in_source(&running.kernel->code[theirs->pc]));
-    char text[1200];
+    char text[1600];
     if (missing_fence) {
         sprintf(text, "missing fence: %s, with no %s since %s", mine, missing_fence, other);
+    } else if (is_reduction_behind_flag(theirs, a)) {
+        sprintf(text, "race: %s follows a flag that was not acquired, so it may pass %s", mine,
+                other);
     } else if (remedy(theirs)) {
         sprintf(text, "race: %s is not ordered after a %s that covers %s", mine, remedy(theirs),
                 other);
@@ -162,16 +188,15 @@ __attribute__((cold)) static void report(const Check* c, const Stamp* theirs,
         sprintf(text, "race: %s, with no %s since %s", mine,
                 same_cluster(theirs, &a->stamp) ? "barrier" : "release and acquire", other);
     }
-    if (!sim.allow_races) {
-        kernel_fault(&a->warp->warp, a->in, __builtin_ctz(a->mask), "%s", text);
-    }
-    fprintf(stderr, "gpusim: warning: %s\n  in %s, at %s\n", text, running.kernel->name,
-            place_in_source(a->in));
+    races_report(a->warp, a->in, __builtin_ctz(a->mask), theirs, text);
 }
 
 // Whether two accesses that are not ordered are allowed all the same.
 static bool may_overlap(const Stamp* theirs, const Accessor* a) {
     const Stamp* mine = &a->stamp;
+    if (is_reduction_behind_flag(theirs, a)) {
+        return false;
+    }
     if (theirs->access == BULK_REDUCTION && !same_cluster(theirs, mine) && running.has_early_flag) {
         // Reductions are atomic, so PTX lets them overlap. But a flag from the warp that issued one
         // was meant to say that it is complete. Other warps' flags may be about something else.

@@ -11,14 +11,21 @@ Deferred* deferred;
 int deferred_count;
 
 const char* place_in_source(const Instruction* in) {
-    static char texts[2][512];
+    static char texts[2][1024];
     static int turn;
     char* text = texts[turn ^= 1];
-    const int length = snprintf(text, 300, in->file ? "%s:%d" : "(no line: use nvcc -lineinfo)",
-                                in->file, in->line);
+    FILE* out = fmemopen(text, sizeof texts[0] - 1, "w");
+    if (in->source) {
+        fprintf(out, "%s:%d", in->source->file, in->source->line);
+    } else {
+        fputs("(no line: use nvcc -lineinfo)", out);
+    }
     const int width = (int)strcspn(in->text, ";\n");
-    snprintf(text + MIN(length, 299), 200, " `%.*s%s`", MIN(width, 140), in->text,
-             width > 140 ? "..." : "");
+    fprintf(out, " `%.*s%s`", MIN(width, 140), in->text, width > 140 ? "..." : "");
+    for (const SourceLine* s = in->source; s && s->caller; s = s->caller) {
+        fprintf(out, ", from %s:%d", basename(s->caller->file), s->caller->line);
+    }
+    fclose(out);
     for (char* tab; (tab = strchr(text, '\t'));) {
         memmove(tab, tab + 1, strlen(tab));
     }
@@ -26,7 +33,7 @@ const char* place_in_source(const Instruction* in) {
 }
 
 void kernel_fault(const Warp* w, const Instruction* in, uint32_t lane, const char* format, ...) {
-    char message[2048];
+    char message[4096];
     va_list args;
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);

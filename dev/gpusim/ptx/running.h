@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct {
     uint32_t arrived, waiting;  // masks of warps
+    uint32_t arrivals;          // a warp may arrive more than once
     uint32_t threads;           // that it waits for; 0 is all that have not exited
     int voters, ayes;
     Clock clock;
@@ -115,6 +116,7 @@ typedef struct {
     int pcs[32];                // of the others
     bool blocked;               // at a named barrier
     bool paused;                // its turn is over
+    int sleep;                  // the rounds in which it has no turn
     bool has_polled;            // since its last backward branch
     const Instruction* waits_at;
     const char* waits_for;
@@ -285,6 +287,10 @@ static inline Accessor accessor(WarpState* w, const Instruction* in, uint32_t ma
 }
 
 extern const char* const access_names[];
+
+// A fault, or with --allow-races one warning for each pair of source lines.
+void races_report(const WarpState* w, const Instruction* in, uint32_t lane, const Stamp* theirs,
+                  const char* text);
 
 void races_begin_launch(void);
 void races_forget_global(void);

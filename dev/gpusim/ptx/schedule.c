@@ -302,7 +302,10 @@ static bool run_round(void) {
         for (int i = 0; i < count && cluster->live_warps; i++) {
             const int chosen = (int)in_seeded_order(i, count);
             WarpState* w = &cluster->blocks[chosen / running.warps]->warps[chosen % running.warps];
-            if (w->live && !w->blocked) {
+            if (w->live && w->sleep > 0) {
+                w->sleep--;
+                ran = schedule.preempted = true;
+            } else if (w->live && !w->blocked) {
                 const bool preempt = sim.seed >= 2 && running.kernel->can_wait;
                 take_turn(w, preempt ? 4 << random_below(11) : TURN);
                 if (!w->live) {
@@ -459,6 +462,8 @@ static void estimate_bytes(const Launch* launch) {
 void kernel_run(void* data) {
     const Launch* launch = data;
     launch->kernel->launches++;
+    launch->kernel->last_threads = launch->block[0] * launch->block[1] * launch->block[2];
+    launch->kernel->last_dynamic_shared = launch->dynamic_shared;
     if (!sim.dry) {
         execute(launch, sim.edges ? 2 * (uint64_t)sim.edges : UINT64_MAX);
     } else if (sim.counters) {

@@ -220,6 +220,23 @@ __global__ void signal_twice(int* x, bool waits) {
     x[threadIdx.x] = 1;
 }
 
+// A barrier counts arrivals, so one warp can complete a barrier for two, as FlashAttention-3 does.
+__global__ void count_twice(int* x, bool arrives) {
+    if (arrives) {
+        asm volatile("bar.arrive 1, 64;");
+    }
+    asm volatile("bar.sync 1, 64;");
+    x[threadIdx.x] = x[32 + threadIdx.x] = 1;
+}
+
+__device__ __forceinline__ void store_one(int* x) {
+    *x = 1;
+}
+
+__global__ void store_through_wrapper(int* x, int offset) {
+    store_one(x + threadIdx.x + offset);  // a report must also name this caller
+}
+
 __global__ void copy_with_mbarrier(int* x, bool tracks) {
     __shared__ int places[N];
     __shared__ __mbarrier_t mbarrier;
@@ -378,6 +395,8 @@ static const std::map<std::string, void (*)(int*)> programs = {
     {"barrier", [](int* x) { wait_for_threads<<<1, N>>>(x, N + 32 * bad); }},
     {"barrier-shared", [](int* x) { meet_in_pairs<<<1, 128>>>(x, bad ? 1 : 2); }},
     {"barrier-twice", [](int* x) { signal_twice<<<1, N>>>(x, !bad); }},
+    {"barrier-count", [](int* x) { count_twice<<<1, 32>>>(x, !bad); }},
+    {"wrapper", [](int* x) { store_through_wrapper<<<1, N>>>(x, bad); }},
     {"async-mbarrier", [](int* x) { copy_with_mbarrier<<<1, N>>>(x, !bad); }},
     {"block-wait", [](int* x) { wait_for_all(x, 8 + bad, true, true); }},
     {"block-release", [](int* x) { wait_for_all(x, 8, !bad, true); }},

@@ -35,6 +35,9 @@ enum Fault {
     CLUSTER_START,
     CLUSTER_END,
     UNORDERED,
+    TURN_WAIT,
+    TURN_ACQUIRE,
+    ELECTED_LANE,
 };
 
 extern __shared__ __align__(1024) char shared[];
@@ -266,6 +269,50 @@ static void run_unordered(Fault fault) {
     EXPECT(to_host(sum, 4)[0] == 0);
 }
 
+// The same sum, in turns. A later block is also slower, so the order is usually right without them.
+__global__ void add_in_turns(float* sum, int* counters, Fault fault) {
+    __shared__ __align__(16) float terms[4];
+    const int ticket = atomicAdd(&counters[0], 1);
+    for (float& term : terms) {
+        term = ticket == 0 ? 1 : ticket == 1 ? 0x1p24F : -0x1p24F;
+    }
+    ASM("fence.proxy.async;" ::);
+    for (int i = 0; i < 10 * ticket; i++) {
+        atomicAdd(&counters[2], 1);
+    }
+    for (int turn = -1; fault != TURN_WAIT && turn != ticket;) {
+        if (fault == TURN_ACQUIRE) {
+            ASM("ld.relaxed.gpu.s32 %0, [%1];" : "=r"(turn) : "l"(&counters[1]));
+        } else {
+            ASM("ld.acquire.gpu.s32 %0, [%1];" : "=r"(turn) : "l"(&counters[1]));
+        }
+    }
+    reduce(sum, terms, sizeof terms);
+    ASM("cp.async.bulk.wait_group 0;" ::);
+    ASM("red.release.gpu.add.s32 [%0], 1;" ::"l"(&counters[1]));
+}
+
+static void run_turns(Fault fault) {
+    float* sum = to_device(std::vector<float>(4));
+    add_in_turns<<<3, 1>>>(sum, to_device(std::vector<int>(3)), fault);
+    EXPECT(to_host(sum, 4)[0] == 0);
+}
+
+// The faulty version takes the elected lane to be lane 0.
+__global__ void elect_and_broadcast(int* x, Fault fault) {
+    int leader, value;
+    ASM("{.reg .pred p; elect.sync %0|p, 0xffffffff; selp.b32 %1, 7, 0, p;}"
+        : "=r"(leader), "=r"(value)
+        :);
+    x[threadIdx.x] = __shfl_sync(0xffffffff, value, fault == ELECTED_LANE ? 0 : leader);
+}
+
+static void run_election(Fault fault) {
+    int* x = to_device(std::vector<int>(32));
+    elect_and_broadcast<<<1, 32>>>(x, fault);
+    EXPECT(to_host(x, 32) == std::vector<int>(32, 7));
+}
+
 // ---------------------------------------------------------------------------------------------
 // Layouts: tensor copies feed a 64 x 8 x 16 product, in every swizzle and both major orders.
 
@@ -381,6 +428,9 @@ static const std::map<std::string, std::pair<void (*)(Fault), Fault>> programs =
     {"cluster-start", {run_exchange, CLUSTER_START}},
     {"cluster-end", {run_exchange, CLUSTER_END}},
     {"unordered", {run_unordered, UNORDERED}},
+    {"turn-wait", {run_turns, TURN_WAIT}},
+    {"turn-acquire", {run_turns, TURN_ACQUIRE}},
+    {"elected-lane", {run_election, ELECTED_LANE}},
     {"layouts", {run_layouts, NONE}},
     {"types", {run_types, NONE}},
 };
