@@ -96,6 +96,7 @@ static Gpt64Config float64_config(const ModelConfig* m, int64_t eot, bool doc_po
     c.yarn.beta_slow = m->yarn_beta_slow;
     c.yarn.attention_factor = m->yarn_attention_factor;
     c.window = m->window;
+    c.pattern = strcmp(m->layer_pattern, "auto") == 0 ? NULL : m->layer_pattern;
     c.eot = eot;
     c.doc_positions = doc_positions;
     c.bf16_weights = X_IS_BF16;

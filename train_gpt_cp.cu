@@ -35,6 +35,7 @@ typedef struct {
 typedef struct {
     Layer attention_norm, qkv, q_norm, k_norm, attention_out;
     Layer mlp_norm, up, down;  // with SwiGLU, `up` is the gate with the up projection stacked on it
+    LayerKind kind;            // local or global, and with or without RoPE
 } BlockWeights;
 
 typedef struct {
@@ -225,8 +226,8 @@ static const floatX* add_and_norm_backward(const GPT* gpt, floatX* dresidual, fl
 
 // --- Self-attention
 
-static void rope_q_and_k(const GPT* gpt, floatX* qkv, bool backward) {
-    if (!gpt->config->has.learned_positions) {
+static void rope_q_and_k(const GPT* gpt, floatX* qkv, const BlockWeights* w, bool backward) {
+    if (!gpt->config->has.learned_positions && w->kind != GLOBAL_WITHOUT_ROPE) {
         rope(qkv, gpt->acts.rope_angles, &gpt->cp.projected, backward);
     }
 }
@@ -265,7 +266,7 @@ static void qkv_forward(GPT* gpt, const BlockActivations* a, const floatX* x,
         head_norm_forward(gpt, qkv, s->heads, &a->q_norm, w->q_norm);
         head_norm_forward(gpt, qkv + q_width(s), s->kv_heads, &a->k_norm, w->k_norm);
     }
-    rope_q_and_k(gpt, qkv, false);
+    rope_q_and_k(gpt, qkv, w, false);
     cp_scatter_heads(&gpt->cp, &a->attention);
 }
 
@@ -284,7 +285,7 @@ static void self_attention_backward(GPT* gpt, floatX* dx, const floatX* dout, co
     }
     linear_backward(acts->dattended, dout, a->attended, w->attention_out, gpt->N);
     cp_attention_backward(&gpt->cp, acts->dqkv, acts->dattended, a->attended, &a->attention);
-    rope_q_and_k(gpt, acts->dqkv, true);
+    rope_q_and_k(gpt, acts->dqkv, w, true);
     if (gpt->config->has.qk_norm) {
         const AttentionShape* s = &gpt->cp.projected;
         head_norm_backward(gpt, acts->dqkv, s->heads, &a->q_norm, w->q_norm);
@@ -356,7 +357,7 @@ static const floatX* gpt_forward(GPT* gpt) {
     const Tensor* table = weights->tokens;
     embedding_forward(branch, false, table->weight, acts->inputs, table->owned, gpt->N, gpt->C);
 
-    // Add learned positions, or compute the angles that RoPE uses in every block.
+    // Add learned positions, or compute the angles that RoPE uses in the blocks.
     if (gpt->config->has.learned_positions) {
         table = weights->positions;
         embedding_forward(branch, true, table->weight, acts->positions, table->owned, gpt->N,
@@ -562,6 +563,7 @@ static void add_weights(GPT* gpt) {
         BlockWeights* b = &w->blocks[l];
         char* block = text_format("blocks.%ld.", l);
         gpt->offload.blocks[l].bucket = params_add_bucket(&gpt->params, l);
+        b->kind = layer_kind(c, l);
         b->attention_norm = add_norm(gpt, block, "attention_norm");
         b->qkv = add_layer(gpt, block, "q", Q, C, COLUMN_PARALLEL, init.qk, qkv_bias);
         stack(&b->qkv, add_layer(gpt, block, "k", KV, C, COLUMN_PARALLEL, init.qk, qkv_bias));
@@ -655,6 +657,8 @@ static void allocate_blocks(GPT* gpt, Arena* arena) {
             allocate_block(gpt, &blocks[l], true, arena);
             offload->saved_bytes = arena_used(arena, PERSISTENT) - used_before;
         }
+        const bool is_local = gpt->weights.blocks[l].kind == LOCAL_LAYER;
+        blocks[l].attention.mask = &gpt->cp.masks[is_local ? gpt->cp.mask_count - 1 : 0];
         const int64_t host_bytes = offloads && l < layers - 2 ? offload->saved_bytes : 0;
         offload->blocks[l].saved = (char*)blocks[l].attention_norm.residual;  // which comes first
         offload->blocks[l].saved_on_host = ALLOC(arena, ON_HOST, char, host_bytes);
@@ -760,6 +764,9 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->cp.projected.kv_heads = (int)(c->kv_heads / p->tp);
     gpt->cp.projected.head_size = (int)c->head_size;
     gpt->cp.projected.group = (int)(c->heads / c->kv_heads);
+    const int64_t local_layers = count_layers(c, LOCAL_LAYER);
+    cp_add_mask(&gpt->cp, 0, c->layers - local_layers);
+    cp_add_mask(&gpt->cp, c->window, local_layers);
     gpt->acts.blocks = HOST_ALLOC(BlockActivations, c->layers);
     gpt->offload.params = &gpt->params;
     gpt->offload.layers = c->layers;
@@ -777,10 +784,9 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->size.flops_per_token = flops_per_token(gpt);
     gpt->size.layout = gpt->cp.layout;
     gpt->size.heads = gpt->cp.shape.heads;
-    gpt->size.key_blocks = gpt->cp.block_count;
     const Passes passes = {config->x_bytes, !config->eval};
     const int scatters = config->eval || gpt->saved.qkv ? 1 : 2;
-    gpt->size.ring_bytes = gpt->cp.scheme->bytes_sent(&gpt->cp, passes);
+    gpt->size.mask_count = cp_measure_masks(gpt->size.masks, &gpt->cp, passes);
     gpt->size.ulysses_bytes = ulysses_bytes_sent(&gpt->cp, passes, scatters);
 }
 
@@ -890,8 +896,7 @@ static void set_up(Run* run, GPT* gpt) {
 // is. Without --doc-mask, the whole sequence is one document.
 static void upload_batch(GPT* gpt, bool with_backward) {
     const Batch* batch = &gpt->batch;
-    const Mask mask = {batch->document_start, gpt->config->window};
-    const int64_t pairs = cp_load_batch(&gpt->cp, mask);
+    const int64_t pairs = cp_load_batch(&gpt->cp, batch->document_start);
     gpt->offload.has_backward = with_backward;
 
     const int64_t N = gpt->N;
@@ -911,11 +916,11 @@ static void upload_batch(GPT* gpt, bool with_backward) {
     device_upload(gpt->acts.positions, positions, N * (int64_t)sizeof(int32_t));
     free(inputs);
 
-    // Only the query-key pairs that the mask allows count as FLOPs.
+    // Only the query-key pairs that each layer's mask allows count as FLOPs.
     const double pair_flops = attention_flops(gpt->config->head_size, false) +
                               (with_backward ? attention_flops(gpt->config->head_size, true) : 0);
     const double flops =
-        pair_flops * (double)(pairs * gpt->cp.shape.heads) * (double)gpt->config->layers;
+        pair_flops * (double)pairs * gpt->cp.shape.heads;
     gpt->attention_flops += flops;
     progress_add_micro_batch(flops);
 }

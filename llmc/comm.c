@@ -61,7 +61,7 @@ static void warm_up(Group* group) {
     }
     device_fill(send, 0, bytes);
     if (group->uses & USE_SHIFT) {
-        comm_wait(comm_shift(group, send + bytes, send, bytes));
+        comm_wait(comm_shift(group, 1, send + bytes, send, bytes));
     }
     if (group->uses & USE_ALL_TO_ALL) {
         comm_wait(comm_all_to_all(group, send + bytes, chunk_bytes, send, chunk_bytes));
@@ -131,13 +131,14 @@ Transfer comm_exchange(Group* group, const char* name, const Message* messages, 
     return trace_started(transport->exchange(group, messages, count));
 }
 
-Transfer comm_shift(Group* group, void* recv, const void* send, int64_t bytes) {
+Transfer comm_shift(Group* group, int places, void* recv, const void* send, int64_t bytes) {
     if (group->size == 1) {
         device_copy(recv, send, bytes);
         return (Transfer){0};
     }
-    const int left = (group->rank + group->size - 1) % group->size;
-    const int right = (group->rank + 1) % group->size;
+    assert(places == 1 || group->uses & USE_ALL_TO_ALL);
+    const int left = (group->rank + group->size - places) % group->size;
+    const int right = (group->rank + places) % group->size;
     const Message messages[] = {{left, false, recv, bytes}, {right, true, (void*)send, bytes}};
     return comm_exchange(group, "ring shift", messages, COUNT(messages));
 }

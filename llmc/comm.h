@@ -14,8 +14,8 @@
 
 // How a group is used. NCCL allocates buffers for each kind of transfer and each peer.
 enum {
-    USE_SHIFT = 1,        // comm_shift, which has one peer in each direction
-    USE_ALL_TO_ALL = 2,   // comm_all_to_all and comm_exchange, which have every peer
+    USE_SHIFT = 1,        // comm_shift by one place, which has one peer in each direction
+    USE_ALL_TO_ALL = 2,   // any other sends and receives, which may have every peer
     USE_COLLECTIVES = 4,  // all-gather, reduce-scatter and all-reduce
     USE_FEW_SMS = 8,      // the transfers overlap computation, so they get only TRANSFER_SMS
 };
@@ -79,8 +79,8 @@ typedef struct {
     bool is_copy;
 } Transfer;
 
-// Sends to the next rank of the ring, and receives from the previous one.
-MUST_USE Transfer comm_shift(Group* group, void* recv, const void* send, int64_t bytes);
+// Sends to the rank that is `places` ahead in the ring, and receives from the one as far behind.
+MUST_USE Transfer comm_shift(Group* group, int places, void* recv, const void* send, int64_t bytes);
 
 // `send` and `recv` have one chunk for each rank, back to back, with the given sizes.
 MUST_USE Transfer comm_all_to_all(Group* group, void* recv, const int64_t* recv_bytes,

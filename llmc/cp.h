@@ -42,6 +42,9 @@ Layout layout_make(LayoutKind kind, int ranks, int shards, int64_t sequences, in
 // Fills the table, and allocates it if it is NULL. The caller frees it.
 void layout_assign_tokens(Layout* layout);
 
+// No query is nearer than this to an earlier key on the rank that is `places` before its own.
+int64_t layout_nearest_key(const Layout* layout, int places);
+
 // Some tokens of the micro-batch, in ascending order.
 typedef struct {
     const int32_t* list;
@@ -63,12 +66,33 @@ int64_t mask_count_tiles(Mask mask, Tokens queries, Tokens keys);
 // ---------------------------------------------------------------------------------------------
 // A scheme
 
-// What one layer's attention saves for its backward pass. A row of QKV is as in backend.h.
+// A model's layers have at most two masks: the global one, and the local one with the window. The
+// tokens stay on the same ranks in all layers, but each mask has its own steps and key ranges.
+enum { MAX_MASKS = 2 };
+
+typedef struct {
+    int64_t window, layers;  // the model sets these: as in a Mask, and the layers that have it
+
+    // cp_allocate sets these. A step attends to one block of keys. Under a fixed layout, that is
+    // the block of the rank `places[step]` before this one, and places[steps] is the ring's size.
+    const struct CpScheme* scheme;
+    int steps;
+    int* places;
+    int32_t* range_arrays;  // (steps, 2, shape.queries), which the blocks' ranges point into
+
+    // cp_load_batch sets these, on the host.
+    KeyBlock* blocks;  // (steps): the keys of each step, except for where they are
+    void* state;       // the scheme's own
+} CpMask;
+
+// What one layer's attention saves for its backward pass. A row of QKV is as in backend.h. Without
+// Ulysses, `projected` and `qkv` are the same memory.
 typedef struct {
     floatX* projected;  // QKV as the model writes it: this rank's tokens, with all heads
     floatX* qkv;        // QKV as attention reads it: the ring rank's tokens, with this rank's heads
     float* lse;         // the log-sum-exp of each query's scores, for each head of `qkv`
-} CpLayer;              // Without Ulysses, `projected` and `qkv` are the same memory.
+    const CpMask* mask;
+} CpLayer;
 
 typedef struct ContextParallel ContextParallel;
 
@@ -110,18 +134,22 @@ typedef struct CpScheme {
     SchemeLayouts layouts;
     int uses;          // the USE_ flags of its transfers
     bool in_lockstep;  // after every block of keys, the ranks wait for the slowest
+    int steps;         // of an OWN_LAYOUT
 
     void (*allocate)(ContextParallel* cp, Arena* arena);
-    Tokens (*load_batch)(ContextParallel* cp, Mask mask);  // returns the ring rank's tokens
+    // Loads the blocks of every mask, and returns the ring rank's tokens.
+    Tokens (*load_batch)(ContextParallel* cp, const int32_t* document_start);
     void (*forward)(ContextParallel* cp, floatX* out, const CpLayer* layer);
     void (*backward)(ContextParallel* cp, floatX* dqkv, const floatX* dout, const float* delta,
                      const CpLayer* layer);
-    int64_t (*bytes_sent)(const ContextParallel* cp, Passes passes);  // by a rank, for one layer
+    // By a rank, for one layer.
+    int64_t (*bytes_sent)(const ContextParallel* cp, const CpMask* mask, Passes passes);
 
-    // The others may be NULL, except that OWN_LAYOUT needs count_work.
-    SchemeWork (*count_work)(const Layout* layout, Mask mask, Passes passes);
+    // The others may be NULL, except that OWN_LAYOUT needs count_work. That counts the work under
+    // `mask`, in the layout that the scheme chooses for the model's `widest` mask.
+    SchemeWork (*count_work)(const Layout* layout, Mask widest, Mask mask, Passes passes);
     void (*free_state)(void* state);
-    const struct CpScheme* p2p_form;  // what runs instead under --cp-comm p2p
+    const struct CpScheme* p2p_form;  // runs instead under --cp-comm p2p, or to leave out steps
 } CpScheme;
 
 extern const CpScheme* const CP_SCHEMES[];  // the first is the default, and NULL ends the table
@@ -136,12 +164,12 @@ struct ContextParallel {
     Group *ring, *ulysses;
     AttentionShape projected;  // of this rank's tokens, before Ulysses divides the heads
     Layout layout;
+    CpMask masks[MAX_MASKS];  // the widest comes first
+    int mask_count;
 
     // cp_allocate sets these.
     AttentionShape shape;   // of a layer's `qkv`
     int64_t kv_count;       // the elements of its K and V
-    int block_count;        // the blocks of keys that the queries attend to
-    int32_t* range_arrays;  // (block_count, 2, shape.queries), which the blocks' ranges point into
 
     // Partial results are summed in fp32. In bf16, the error would grow with the ring's size.
     float *partial_out, *partial_dq;
@@ -163,11 +191,12 @@ struct ContextParallel {
         float *delta, *dkv;  // delta for this rank's heads, and dKV for this rank's tokens
     } exchanged;             // ulysses.c
 
-    // cp_load_batch sets these, on the host.
+    // cp_load_batch sets this, on the host.
     const int32_t* my_tokens;  // this rank's shard of the ring rank's tokens
-    KeyBlock* blocks;          // (block_count): the keys of each step, except for where they are
-    void* state;               // the scheme's own
 };
+
+// Adds a mask, unless no layer has it.
+void cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers);
 
 // The buffers that all layers share. cp_free frees the host's part.
 void cp_allocate(ContextParallel* cp, Arena* arena);
@@ -177,11 +206,11 @@ void cp_free(ContextParallel* cp);
 void cp_allocate_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena);
 void cp_allocate_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena);
 
-// Assigns a micro-batch's tokens to the ranks, and uploads the key ranges, which every layer uses.
-// Returns the number of query-key pairs that this rank will compute for each head.
-int64_t cp_load_batch(ContextParallel* cp, Mask mask);
+// Assigns a micro-batch's tokens to the ranks, and uploads the key ranges of each mask. Returns the
+// number of query-key pairs that this rank will compute for each head, in all layers together.
+int64_t cp_load_batch(ContextParallel* cp, const int32_t* document_start);
 
-// Sums of attention tiles. The load is even if they are equal over all ranks.
+// Sums of attention tiles over the layers. The load is even if they are equal over all ranks.
 typedef struct {
     double computed;    // by this rank
     double waited_for;  // by the slowest of the ranks that share its sequences
@@ -198,6 +227,17 @@ void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer
 void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const floatX* out,
                            const CpLayer* layer);
 
+// What a plan needs to know of the layers that have one mask.
+typedef struct {
+    int64_t window, layers;
+    int steps;
+    bool in_lockstep;
+    int64_t ring_bytes;  // sent for each layer and micro-batch
+} MaskSize;
+
+// Returns the number of masks.
+int cp_measure_masks(MaskSize sizes[MAX_MASKS], const ContextParallel* cp, Passes passes);
+
 // The bytes that Ulysses sends from this rank for one layer. `scatters` is the number of calls to
 // cp_scatter_heads.
 int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatters);
@@ -212,18 +252,18 @@ void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer);
 void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const CpLayer* layer);
 
 // Uploads the key ranges of one step.
-void load_block(ContextParallel* cp, int step, Mask mask, Tokens queries, Tokens keys);
+void load_block(CpMask* mask, int step, const int32_t* document_start, Tokens queries, Tokens keys);
 
-// The load_batch of the schemes with a fixed layout, which have a step for each rank's keys.
-Tokens load_every_ranks_block(ContextParallel* cp, Mask mask);
+// The load_batch of the schemes with a fixed layout, whose steps are other ranks' keys.
+Tokens load_ranks_blocks(ContextParallel* cp, const int32_t* document_start);
 
-// The bytes_sent of a scheme in which each rank gets every other rank's KV in both passes, and
+// The bytes_sent of a scheme in which each rank gets the KV of every step in both passes, and
 // returns its dKV.
-int64_t every_ranks_block_bytes(const ContextParallel* cp, Passes passes);
+int64_t whole_blocks_bytes(const ContextParallel* cp, const CpMask* mask, Passes passes);
 
 // The rank whose keys this rank attends to at a step. It starts with its own.
-static inline int block_owner(const ContextParallel* cp, int step) {
-    return (cp->ring->rank - step + cp->ring->size) % cp->ring->size;
+static inline int block_owner(const ContextParallel* cp, const CpMask* mask, int step) {
+    return (cp->ring->rank - mask->places[step] + cp->ring->size) % cp->ring->size;
 }
 
 // Attention of a layer's queries to the block of keys of one step. Step 0 reads layer->qkv, and the

@@ -17,6 +17,7 @@ struct Node {
     Node* in[3];
     Gpt64Tensor *weight, *bias;
     const int32_t* ids;
+    int64_t window;  // of attention, or 0
     void (*backward)(const Sequence* seq, const Node* node);
     Node* previous;
 };
@@ -24,7 +25,7 @@ struct Node {
 struct Sequence {
     const Gpt64* gpt;
     int64_t length;
-    int64_t* first_key;  // token t attends to first_key[t] .. t
+    int64_t* document;  // the first token of each token's document
     int64_t block;       // the current transformer block, or -1 outside the blocks
     Node* last;
 };
@@ -360,9 +361,10 @@ static void attend(const Sequence* seq, const Node* y, bool backward) {
         double* dp = p + seq->length;
         for (int64_t i = 0; i < seq->length * group; i++) {
             const int64_t t = i / group;
-            const int64_t keys = t - seq->first_key[t] + 1;
+            const int64_t so_far = t - seq->document[t] + 1;
+            const int64_t keys = y->window && y->window < so_far ? y->window : so_far;
             const int64_t query = t * q->width + (kv_head * group + i % group) * size;
-            const int64_t key0 = seq->first_key[t] * k->width + kv_head * size;
+            const int64_t key0 = (t + 1 - keys) * k->width + kv_head * size;
             for (int64_t j = 0; j < keys; j++) {
                 p[j] = scale * dot(q->value + query, k->value + key0 + j * k->width, size);
             }
@@ -390,9 +392,9 @@ static void attention_backward(const Sequence* seq, const Node* y) {
     attend(seq, y, true);
 }
 
-static Node* attention(Sequence* seq, Node* q, Node* k, Node* v) {
+static Node* attention(Sequence* seq, Node* q, Node* k, Node* v, int64_t window) {
     Node* y =
-        new_node(seq, NULL, q->width, (Node){.in = {q, k, v}, .backward = attention_backward});
+        new_node(seq, NULL, q->width, (Node){.in = {q, k, v}, .window = window, .backward = attention_backward});
     attend(seq, y, false);
     return y;
 }
@@ -440,6 +442,11 @@ static Node* swiglu(Sequence* seq, Node* gate, Node* up) {
 // ---------------------------------------------------------------------------------------------
 // The model
 
+static char letter_of(const Gpt64Config* c, int64_t layer) {
+    const char* pattern = c->pattern ? c->pattern : "S";
+    return pattern[layer % (int64_t)strlen(pattern)];
+}
+
 static Node* forward(Sequence* seq, const int32_t* tokens, const int32_t* positions) {
     const Gpt64Config* c = &seq->gpt->config;
     seq->block = -1;
@@ -456,11 +463,13 @@ static Node* forward(Sequence* seq, const int32_t* tokens, const int32_t* positi
             q = norm(seq, "q_norm", q);
             k = norm(seq, "k_norm", k);
         }
-        if (!c->positions) {
+        const char letter = letter_of(c, seq->block);
+        if (!c->positions && letter != 'N') {
             q = rotate(seq, q);
             k = rotate(seq, k);
         }
-        x = add(seq, x, linear(seq, "attention_out", attention(seq, q, k, v)));
+        Node* attended = attention(seq, q, k, v, letter == 'S' ? c->window : 0);
+        x = add(seq, x, linear(seq, "attention_out", attended));
 
         h = norm(seq, "mlp_norm", x);
         Node* up = linear(seq, "up", h);
@@ -486,8 +495,7 @@ double gpt64_add_sequence(Gpt64* gpt, const int32_t* tokens, int64_t length, dou
         if (ids[t] == c->eot || tokens[t] & starts_document) {
             document = t;
         }
-        const bool window_is_shorter = c->window > 0 && t - document >= c->window;
-        seq.first_key[t] = window_is_shorter ? t - c->window + 1 : document;
+        seq.document[t] = document;
         positions[t] = (int32_t)(c->doc_positions ? t - document : t);
     }
 
@@ -517,7 +525,7 @@ double gpt64_add_sequence(Gpt64* gpt, const int32_t* tokens, int64_t length, dou
         free(node->grad);
         free(node);
     }
-    free(seq.first_key);
+    free(seq.document);
     free(ids);
     free(positions);
     return loss;
@@ -569,9 +577,12 @@ static double matrix_weights(const Gpt64Config* c) {
 }
 
 double gpt64_flops(const Gpt64Config* c, int64_t length) {
-    double keys = c->window && c->window < length / 2 ? (double)c->window : (double)length / 2;
-    return (double)length *
-           (6 * matrix_weights(c) + 14 * keys * (double)(c->layers * c->heads * c->head_size));
+    double keys = 0;  // of a mean query, in all layers
+    for (int64_t layer = 0; layer < c->layers; layer++) {
+        const bool is_local = letter_of(c, layer) == 'S' && c->window && c->window < length / 2;
+        keys += is_local ? (double)c->window : (double)length / 2;
+    }
+    return (double)length * (6 * matrix_weights(c) + 14 * keys * (double)(c->heads * c->head_size));
 }
 
 double gpt64_bytes(const Gpt64Config* c, int64_t length) {

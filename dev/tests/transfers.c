@@ -23,7 +23,7 @@ static void check_shift(Group* g) {
     Tensor recv = rank_tensor(F32, LONG, (g->rank + g->size - 1) % g->size);
     device_fill(recv.device, GUARD, 4 * LONG);
     g->bytes_sent = 0;
-    comm_wait(comm_shift(g, recv.device, send.device, 4 * LONG));
+    comm_wait(comm_shift(g, 1, recv.device, send.device, 4 * LONG));
     expect_close("shift", recv, 0);
     EXPECT(g->bytes_sent == 4 * LONG, "counted %ld bytes", g->bytes_sent);
     free_tensors();
@@ -79,7 +79,7 @@ static void check_handles(Group* g, int awaited_first) {
         gathered.ref[i] = value((int)(i / count), i);
     }
     Transfer transfers[2];
-    transfers[0] = comm_shift(g, recv.device, send.device, 4 * LONG);
+    transfers[0] = comm_shift(g, 1, recv.device, send.device, 4 * LONG);
     transfers[1] = comm_all_gather(g, gathered.device, count, DTYPE_F32);
     for (int i = 0; i < 2; i++) {
         const int which = (awaited_first + i) % 2;
@@ -108,7 +108,7 @@ static void check_overlap(Group* g) {
     const KeyBlock block = {qkv.device, 24, 1024, {first.device, end.device}, true, true};
     job_barrier();
 
-    const Transfer shift = comm_shift(g, recv.device, send.device, 4 * LONG);
+    const Transfer shift = comm_shift(g, 1, recv.device, send.device, 4 * LONG);
     bool arrived = false;
     for (double start = now_seconds(); !arrived && now_seconds() < start + 30;) {
         attention_forward(out.device, NULL, lse.device, qkv.device, &block, &shape);

@@ -10,7 +10,9 @@
 // 2. A rank fetches only the keys that its queries see, while it attends to its own keys.
 // 3. In the backward pass it fetches them again, and returns their gradients to their owners.
 //
-// There are no ring steps, so no rank waits for a slower one until the end of the layer.
+// There are no ring steps, so no rank waits for a slower one until the end of the layer. If a model
+// has local and global layers, the layout fits the global ones. A local layer's work is nearly the
+// same for every token, so it is even too. Each of the two masks has its own keys to fetch.
 #include "balanced.h"
 
 // ---------------------------------------------------------------------------------------------
@@ -221,8 +223,8 @@ double balanced_share_sent(const Exchange* e, int ranks, Passes passes) {
 }
 
 // The ranks have almost the same work, so of many only the first and the last are counted.
-static SchemeWork balanced_count_work(const Layout* layout, Mask mask, Passes passes) {
-    const Shards shards = balanced_assign_tokens(layout, mask);
+static SchemeWork balanced_count_work(const Layout* layout, Mask widest, Mask mask, Passes passes) {
+    const Shards shards = balanced_assign_tokens(layout, widest);
     const int stride = layout->ranks > 16 ? layout->ranks - 1 : 1;
     SchemeWork most = {0};
     Exchange e = {0};
@@ -245,30 +247,39 @@ static void balanced_free_state(void* state) {
     free(e);
 }
 
-static Tokens balanced_load_batch(ContextParallel* cp, Mask mask) {
-    if (!cp->state) {
-        cp->state = HOST_ALLOC(Exchange, 1);
+static Tokens balanced_load_batch(ContextParallel* cp, const int32_t* document_start) {
+    const Mask widest = {document_start, cp->masks[0].window};
+    const Shards shards = balanced_assign_tokens(&cp->layout, widest);
+    Tokens own = {0};
+    for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        if (!mask->state) {
+            mask->state = HOST_ALLOC(Exchange, 1);
+        }
+        Exchange* e = mask->state;
+        balanced_find_keys(e, &cp->layout, shards, (Mask){document_start, mask->window}, cp->ring->rank);
+        load_block(mask, 0, document_start, e->own, e->own);
+        load_block(mask, 1, document_start, e->own, e->fetched);
+        own = e->own;
     }
-    Exchange* e = cp->state;
-    const Shards shards = balanced_assign_tokens(&cp->layout, mask);
-    balanced_find_keys(e, &cp->layout, shards, mask, cp->ring->rank);
     free(shards.list);
-    load_block(cp, 0, mask, e->own, e->own);
-    load_block(cp, 1, mask, e->own, e->fetched);
-    return e->own;
+    return own;
+}
+
+// At most, it sends as much as the ring.
+static int64_t balanced_bytes_sent(const ContextParallel* cp, const CpMask* mask, Passes passes) {
+    return (cp->ring->size - 1) * whole_blocks_bytes(cp, mask, passes);
 }
 
 // ---------------------------------------------------------------------------------------------
 // Attention
 
 static void balanced_allocate(ContextParallel* cp, Arena* arena) {
-    cp->block_count = 2;
     cp->gathered.kv = ALLOC_X(arena, ATTENTION, cp->ring->size * cp->kv_count);
     cp->gathered.dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->ring->size * cp->kv_count);
 }
 
 static Transfer fetch_kv(ContextParallel* cp, const CpLayer* layer) {
-    const Exchange* e = cp->state;
+    const Exchange* e = layer->mask->state;
     const int64_t width = kv_width(&cp->shape);
     copy_kv_out(cp, cp->gathered.kv + e->own_row * width, layer->qkv);
 
@@ -282,8 +293,8 @@ static Transfer fetch_kv(ContextParallel* cp, const CpLayer* layer) {
 }
 
 // If nothing was fetched, the second block has one key that no query sees: the first of our own.
-static const floatX* fetched_kv(const ContextParallel* cp) {
-    const Exchange* e = cp->state;
+static const floatX* fetched_kv(const ContextParallel* cp, const CpLayer* layer) {
+    const Exchange* e = layer->mask->state;
     return cp->gathered.kv + e->fetched_row * kv_width(&cp->shape);
 }
 
@@ -291,13 +302,13 @@ static void balanced_forward(ContextParallel* cp, floatX* out, const CpLayer* la
     const Transfer transfer = fetch_kv(cp, layer);
     block_forward(cp, out, layer, NULL, 0);
     comm_wait(transfer);
-    block_forward(cp, out, layer, fetched_kv(cp), 1);
+    block_forward(cp, out, layer, fetched_kv(cp, layer), 1);
 }
 
 // Returns the dKV of the fetched keys to the owners that are `steps` ranks to the left. Each owner
 // adds what it receives in the order of its routes, which is the same on every run.
-static void return_dkv(ContextParallel* cp, float* received, Range steps) {
-    const Exchange* e = cp->state;
+static void return_dkv(ContextParallel* cp, const CpLayer* layer, float* received, Range steps) {
+    const Exchange* e = layer->mask->state;
     const int ranks = cp->ring->size;
     const int64_t width = kv_width(&cp->shape);
     Message messages[e->route_count + 1];
@@ -332,20 +343,20 @@ static void return_dkv(ContextParallel* cp, float* received, Range steps) {
 
 static void balanced_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
                               const float* delta, const CpLayer* layer) {
-    const Exchange* e = cp->state;
+    const Exchange* e = layer->mask->state;
     const int64_t width = kv_width(&cp->shape);
     float* own_dkv = cp->gathered.dkv + e->own_row * width;
 
     const Transfer transfer = fetch_kv(cp, layer);
     block_backward(cp, dqkv, own_dkv, dout, delta, layer, NULL, 0);
     comm_wait(transfer);
-    block_backward(cp, dqkv, cp->gathered.dkv, dout, delta, layer, fetched_kv(cp), 1);
+    block_backward(cp, dqkv, cp->gathered.dkv, dout, delta, layer, fetched_kv(cp, layer), 1);
 
     // The buffer of KV is now free, so it receives the gradients. They are fp32, so in a bf16 build
     // it has room for those of only half of the ranks, and there are two rounds.
     const int64_t room = cp->ring->size * (int64_t)sizeof(floatX) / (int64_t)sizeof(float);
     for (int64_t step = 1; step < cp->ring->size; step += room) {
-        return_dkv(cp, (float*)cp->gathered.kv, (Range){step, room});
+        return_dkv(cp, layer, (float*)cp->gathered.kv, (Range){step, room});
     }
     copy_dkv_in(cp, dqkv, own_dkv);
 }
@@ -354,11 +365,12 @@ const CpScheme balanced_attention = {
     .name = "balanced",
     .layouts = OWN_LAYOUT,
     .uses = USE_ALL_TO_ALL,
+    .steps = 2,
     .allocate = balanced_allocate,
     .load_batch = balanced_load_batch,
     .forward = balanced_forward,
     .backward = balanced_backward,
-    .bytes_sent = every_ranks_block_bytes,
+    .bytes_sent = balanced_bytes_sent,
     .count_work = balanced_count_work,
     .free_state = balanced_free_state,
 };

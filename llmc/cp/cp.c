@@ -1,6 +1,37 @@
 // What the CP schemes share: their buffers, the micro-batch's key ranges, and the entry points.
 #include "llmc/cp.h"
 
+void cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers) {
+    if (layers > 0) {
+        assert(cp->mask_count < MAX_MASKS);
+        cp->masks[cp->mask_count++] = (CpMask){window, layers};
+    }
+}
+
+// A window hides the keys of distant ranks from every query. Such a step is left out, so its block
+// is neither sent nor computed. This does not depend on the documents, so --plan knows it exactly.
+static void choose_steps(CpMask* mask, const ContextParallel* cp) {
+    const int ranks = cp->ring->size;
+    mask->scheme = cp->scheme;
+    mask->steps = cp->scheme->steps;
+    if (cp->scheme->layouts == OWN_LAYOUT) {
+        return;
+    }
+    mask->places = HOST_ALLOC(int, ranks + 1);
+    mask->steps = 1;  // its own block
+    for (int places = 1; places < ranks; places++) {
+        if (!mask->window || layout_nearest_key(&cp->layout, places) < mask->window) {
+            mask->places[mask->steps++] = places;
+        }
+    }
+    mask->places[mask->steps] = ranks;
+    if (mask->steps == 1) {
+        mask->scheme = &local_attention;
+    } else if (mask->steps < ranks && cp->scheme->p2p_form) {
+        mask->scheme = cp->scheme->p2p_form;
+    }
+}
+
 void cp_allocate(ContextParallel* cp, Arena* arena) {
     cp->projected.queries = cp->layout.tokens / cp->ulysses->size;
     cp->shape = ulysses_shape(cp);
@@ -11,9 +42,14 @@ void cp_allocate(ContextParallel* cp, Arena* arena) {
     cp->partial_dq = ALLOC(arena, ATTENTION_BACKWARD, float, q_count);
     cp->delta =
         ALLOC(arena, ATTENTION_BACKWARD, float, cp->projected.queries * cp->projected.heads);
-    cp->block_count = cp->ring->size;  // unless the scheme sets another
-    cp->scheme->allocate(cp, arena);
-    cp->range_arrays = ALLOC(arena, PERSISTENT, int32_t, 2 * cp->shape.queries * cp->block_count);
+    for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        choose_steps(mask, cp);
+        if (mask == cp->masks || mask->scheme != cp->masks[0].scheme) {
+            mask->scheme->allocate(cp, arena);
+        }
+        mask->range_arrays = ALLOC(arena, PERSISTENT, int32_t, 2 * cp->shape.queries * mask->steps);
+        mask->blocks = HOST_ALLOC(KeyBlock, mask->steps);
+    }
     if (cp->ulysses->size > 1) {
         ulysses_allocate(cp, arena);
     }
@@ -21,13 +57,15 @@ void cp_allocate(ContextParallel* cp, Arena* arena) {
 
 void cp_free(ContextParallel* cp) {
     free(cp->layout.table);
-    free(cp->blocks);
-    if (cp->state) {
-        cp->scheme->free_state(cp->state);
-    }
     cp->layout.table = NULL;
-    cp->blocks = NULL;
-    cp->state = NULL;
+    for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        free(mask->places);
+        free(mask->blocks);
+        if (mask->state) {
+            mask->scheme->free_state(mask->state);
+        }
+        *mask = (CpMask){mask->window, mask->layers};
+    }
 }
 
 void cp_allocate_qkv(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
@@ -39,63 +77,79 @@ void cp_allocate_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
     layer->lse = ALLOC(arena, PERSISTENT, float, cp->shape.queries * cp->shape.heads);
 }
 
-void load_block(ContextParallel* cp, int step, Mask mask, Tokens queries, Tokens keys) {
+void load_block(CpMask* mask, int step, const int32_t* document_start, Tokens queries, Tokens keys) {
     const int64_t n = queries.count;
     int32_t* first = HOST_ALLOC(int32_t, 2 * n);
-    int32_t* on_device = cp->range_arrays + 2 * n * step;
-    KeyRanges ranges = mask_key_ranges(first, first + n, mask, queries, keys);
+    int32_t* on_device = mask->range_arrays + 2 * n * step;
+    KeyRanges ranges = mask_key_ranges(first, first + n, (Mask){document_start, mask->window}, queries, keys);
     device_upload(on_device, first, 2 * n * (int64_t)sizeof(int32_t));
     ranges.first = on_device;
     ranges.end = on_device + n;
-    cp->blocks[step] = (KeyBlock){
+    mask->blocks[step] = (KeyBlock){
         .keys = max64(1, keys.count),
         .ranges = ranges,
         .is_first = step == 0,
-        .is_last = step == cp->block_count - 1,
+        .is_last = step == mask->steps - 1,
     };
     free(first);
 }
 
-Tokens load_every_ranks_block(ContextParallel* cp, Mask mask) {
+Tokens load_ranks_blocks(ContextParallel* cp, const int32_t* document_start) {
     layout_assign_tokens(&cp->layout);
     const Tokens mine = layout_tokens_of(&cp->layout, cp->ring->rank);
-    for (int step = 0; step < cp->ring->size; step++) {
-        load_block(cp, step, mask, mine, layout_tokens_of(&cp->layout, block_owner(cp, step)));
+    for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        for (int step = 0; step < mask->steps; step++) {
+            const Tokens keys = layout_tokens_of(&cp->layout, block_owner(cp, mask, step));
+            load_block(mask, step, document_start, mine, keys);
+        }
     }
     return mine;
 }
 
-int64_t every_ranks_block_bytes(const ContextParallel* cp, Passes passes) {
+int64_t whole_blocks_bytes(const ContextParallel* cp, const CpMask* mask, Passes passes) {
     const int64_t element_bytes = kv_element_bytes(passes) + dkv_element_bytes(passes);
-    return (cp->ring->size - 1) * cp->kv_count * element_bytes;
+    return (mask->steps - 1) * cp->kv_count * element_bytes;
 }
 
-int64_t cp_load_batch(ContextParallel* cp, Mask mask) {
-    cp->blocks = HOST_RESIZE(cp->blocks, KeyBlock, cp->block_count);
-    const Tokens tokens = cp->scheme->load_batch(cp, mask);
+int cp_measure_masks(MaskSize sizes[MAX_MASKS], const ContextParallel* cp, Passes passes) {
+    for (int i = 0; i < cp->mask_count; i++) {
+        const CpMask* mask = &cp->masks[i];
+        sizes[i] = (MaskSize){mask->window, mask->layers, mask->steps, mask->scheme->in_lockstep,
+                              mask->scheme->bytes_sent(cp, mask, passes)};
+    }
+    return cp->mask_count;
+}
+
+int64_t cp_load_batch(ContextParallel* cp, const int32_t* document_start) {
+    const Tokens tokens = cp->scheme->load_batch(cp, document_start);
     cp->my_tokens = tokens.list + cp->ulysses->rank * cp->projected.queries;
     int64_t pairs = 0;
-    for (int step = 0; step < cp->block_count; step++) {
-        pairs += cp->blocks[step].ranges.pairs;
+    for (const CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        for (int step = 0; step < mask->steps; step++) {
+            pairs += mask->layers * mask->blocks[step].ranges.pairs;
+        }
     }
     return pairs;
 }
 
-// Each DP rank has a row, with the tiles that are computed between one wait and the next.
+// Each DP rank has a row, with the tiles that are computed between one wait and the next. The ranks
+// wait for each other in every layer, so each mask is counted by itself.
 void cp_count_work(CpWork* work, const ContextParallel* cp, const Group* dp) {
-    const int waits = cp->scheme->in_lockstep ? cp->block_count : 1;
-    double* slowest = HOST_ALLOC(double, (dp->size * waits));
-    double* row = slowest + (int64_t)dp->rank * waits;
-    for (int step = 0; step < cp->block_count; step++) {
-        const double tiles = (double)(cp->blocks[step].ranges.tiles * cp->shape.heads);
-        row[cp->scheme->in_lockstep ? step : 0] += tiles;
-        work->computed += tiles;
+    for (const CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
+        const int waits = mask->scheme->in_lockstep ? mask->steps : 1;
+        double* slowest = HOST_ALLOC(double, (dp->size * waits));
+        double* row = slowest + (int64_t)dp->rank * waits;
+        for (int step = 0; step < mask->steps; step++) {
+            const int64_t tiles = mask->layers * mask->blocks[step].ranges.tiles * cp->shape.heads;
+            row[mask->scheme->in_lockstep ? step : 0] += (double)tiles;
+            work->computed += (double)tiles;
+        }
+        job_max_each(slowest, dp->size * waits);
+        for (int i = 0; i < waits; i++) {
+            work->waited_for += row[i];
+        }
+        free(slowest);
     }
-    job_max_each(slowest, dp->size * waits);
-    for (int i = 0; i < waits; i++) {
-        work->waited_for += row[i];
-    }
-    free(slowest);
 }
 
 void cp_scatter_heads(ContextParallel* cp, const CpLayer* layer) {
@@ -108,7 +162,7 @@ void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer
     if (cp->ulysses->size > 1) {
         ulysses_forward(cp, out, layer);
     } else {
-        cp->scheme->forward(cp, out, layer);
+        layer->mask->scheme->forward(cp, out, layer);
     }
 }
 
@@ -119,7 +173,7 @@ void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout
     if (cp->ulysses->size > 1) {
         ulysses_backward(cp, dqkv, dout, layer);
     } else {
-        cp->scheme->backward(cp, dqkv, dout, cp->delta, layer);
+        layer->mask->scheme->backward(cp, dqkv, dout, cp->delta, layer);
     }
 }
 
@@ -129,7 +183,7 @@ void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout
 static KeyBlock begin_block(const ContextParallel* cp, const char* name, const CpLayer* layer,
                             const floatX* kv, int step) {
     const Rows rows = step == 0 ? kv_columns(cp, layer->qkv) : x_rows(kv, kv_width(&cp->shape));
-    KeyBlock block = cp->blocks[step];
+    KeyBlock block = layer->mask->blocks[step];
     block.kv = rows.data;
     block.pitch = rows.pitch;
     trace_begin(STREAM_COMPUTE, name, "\"pairs\":%ld,\"tiles\":%ld",
@@ -169,8 +223,8 @@ static void local_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout
 const CpScheme local_attention = {
     .name = "local",
     .allocate = local_allocate,
-    .load_batch = load_every_ranks_block,
+    .load_batch = load_ranks_blocks,
     .forward = local_forward,
     .backward = local_backward,
-    .bytes_sent = every_ranks_block_bytes,
+    .bytes_sent = whole_blocks_bytes,
 };

@@ -51,6 +51,19 @@ void layout_assign_tokens(Layout* layout) {
     }
 }
 
+// Between the query and the key lie the chunks of the ranks in between. Under zigzag, those can be
+// on either side, because the ranks come in the opposite order in the second half.
+int64_t layout_nearest_key(const Layout* layout, int places) {
+    const int64_t share = layout->length / layout->ranks;
+    if (layout->kind == LAYOUT_CONTIGUOUS) {
+        return (places - 1) * share + 1;
+    }
+    if (layout->kind == LAYOUT_ZIGZAG) {
+        return (min64(places, layout->ranks - places) - 1) * (share / 2) + 1;
+    }
+    return layout->kind == LAYOUT_STRIPED ? places : 1;
+}
+
 Tokens layout_tokens_of(const Layout* layout, int rank) {
     return (Tokens){layout->table + rank * layout->tokens, layout->tokens};
 }

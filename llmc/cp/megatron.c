@@ -8,7 +8,8 @@
 //
 // It sends as much as the ring, but in one collective instead of many steps. The cost is a buffer
 // for the whole sequence's KV. All layers share that buffer, because only the local block is saved
-// for the backward pass. Megatron's other form, --cp-comm p2p, is the ring in ring.c.
+// for the backward pass. Megatron's other form, --cp-comm p2p, is the ring in ring.c. A layer
+// whose window hides some of the blocks uses that form too, since it can leave them out.
 #include "llmc/cp.h"
 
 static void megatron_allocate(ContextParallel* cp, Arena* arena) {
@@ -17,12 +18,12 @@ static void megatron_allocate(ContextParallel* cp, Arena* arena) {
 }
 
 // The offset of a step's block in the gathered buffers.
-static int64_t offset(const ContextParallel* cp, int step) {
-    return block_owner(cp, step) * cp->kv_count;
+static int64_t offset(const ContextParallel* cp, const CpLayer* layer, int step) {
+    return block_owner(cp, layer->mask, step) * cp->kv_count;
 }
 
 static Transfer gather_kv(ContextParallel* cp, const CpLayer* layer) {
-    copy_kv_out(cp, cp->gathered.kv + offset(cp, 0), layer->qkv);
+    copy_kv_out(cp, cp->gathered.kv + offset(cp, layer, 0), layer->qkv);
     return comm_all_gather(cp->ring, cp->gathered.kv, cp->kv_count, DTYPE_X);
 }
 
@@ -34,7 +35,7 @@ static void megatron_forward(ContextParallel* cp, floatX* out, const CpLayer* la
     comm_wait(transfer);
 
     for (int step = 1; step < cp->ring->size; step++) {
-        block_forward(cp, out, layer, cp->gathered.kv + offset(cp, step), step);
+        block_forward(cp, out, layer, cp->gathered.kv + offset(cp, layer, step), step);
     }
 }
 
@@ -43,16 +44,16 @@ static void megatron_backward(ContextParallel* cp, floatX* dqkv, const floatX* d
     float* dkv = cp->gathered.dkv;
 
     const Transfer transfer = gather_kv(cp, layer);
-    block_backward(cp, dqkv, dkv + offset(cp, 0), dout, delta, layer, NULL, 0);
+    block_backward(cp, dqkv, dkv + offset(cp, layer, 0), dout, delta, layer, NULL, 0);
     comm_wait(transfer);
 
     for (int step = 1; step < cp->ring->size; step++) {
-        const int64_t at = offset(cp, step);
+        const int64_t at = offset(cp, layer, step);
         block_backward(cp, dqkv, dkv + at, dout, delta, layer, cp->gathered.kv + at, step);
     }
 
     comm_wait(comm_reduce_scatter(cp->ring, dkv, cp->kv_count, DTYPE_F32));
-    copy_dkv_in(cp, dqkv, dkv + offset(cp, 0));
+    copy_dkv_in(cp, dqkv, dkv + offset(cp, layer, 0));
 }
 
 extern const CpScheme ring_attention;
@@ -62,9 +63,9 @@ const CpScheme megatron_attention = {
     .layouts = ZIGZAG_LAYOUT,
     .uses = USE_COLLECTIVES,
     .allocate = megatron_allocate,
-    .load_batch = load_every_ranks_block,
+    .load_batch = load_ranks_blocks,
     .forward = megatron_forward,
     .backward = megatron_backward,
-    .bytes_sent = every_ranks_block_bytes,
+    .bytes_sent = whole_blocks_bytes,
     .p2p_form = &ring_attention,
 };

@@ -13,6 +13,7 @@
 //   out' = exp(lse - lse') out + exp(block_lse - lse') block_out
 //
 // No rank has more than three blocks at a time, so the memory per rank falls as the ring grows.
+// A layer with a window has only the steps whose blocks are near enough to be seen.
 #include "llmc/cp.h"
 
 static void ring_allocate(ContextParallel* cp, Arena* arena) {
@@ -24,20 +25,25 @@ static void ring_allocate(ContextParallel* cp, Arena* arena) {
     cp->dkv = ALLOC(arena, ATTENTION_BACKWARD, float, cp->kv_count);
 }
 
+// How far a block moves after this step. It is one place, unless the next steps are left out.
+static int places_after(const CpLayer* layer, int step) {
+    return layer->mask->places[step + 1] - layer->mask->places[step];
+}
+
 // Starts to send this step's block, and to receive the next one into the other buffer. The last
 // step has no next block.
-static Transfer pass_kv(ContextParallel* cp, int step) {
-    if (step == cp->ring->size - 1) {
+static Transfer pass_kv(ContextParallel* cp, const CpLayer* layer, int step) {
+    if (step == layer->mask->steps - 1) {
         return (Transfer){0};
     }
-    return comm_shift(cp->ring, cp->passed.kv[(step + 1) % 2], cp->passed.kv[step % 2],
+    return comm_shift(cp->ring, places_after(layer, step), cp->passed.kv[(step + 1) % 2], cp->passed.kv[step % 2],
                       cp->kv_count * (int64_t)sizeof(floatX));
 }
 
 static void ring_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
     copy_kv_out(cp, cp->passed.kv[0], layer->qkv);
-    for (int step = 0; step < cp->ring->size; step++) {
-        const Transfer transfer = pass_kv(cp, step);                   // send
+    for (int step = 0; step < layer->mask->steps; step++) {
+        const Transfer transfer = pass_kv(cp, layer, step);                   // send
         block_forward(cp, out, layer, cp->passed.kv[step % 2], step);  // compute and merge
         comm_wait(transfer);                                           // wait
     }
@@ -49,7 +55,7 @@ static void ring_forward(ContextParallel* cp, floatX* out, const CpLayer* layer)
 // 3. dKV belongs to a block, and every rank that the block visits computes a part of it. The owner
 //    keeps its own part. The sum of the other parts follows the block, one step behind: a rank adds
 //    its part to the sum that it received from the left, and sends the result to the right.
-// 4. A block's last visit is to its owner's left neighbour, so the last send reaches the owner.
+// 4. The last send completes the block's way round the ring, so it reaches the owner.
 static void ring_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const float* delta,
                           const CpLayer* layer) {
     const int64_t keys = cp->shape.queries;
@@ -58,8 +64,8 @@ static void ring_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
     Transfer dkv_transfer = {0};
 
     copy_kv_out(cp, cp->passed.kv[0], layer->qkv);
-    for (int step = 0; step < cp->ring->size; step++) {
-        const Transfer kv_transfer = pass_kv(cp, step);
+    for (int step = 0; step < layer->mask->steps; step++) {
+        const Transfer kv_transfer = pass_kv(cp, layer, step);
 
         // The dKV of the previous step may still be being sent, so two buffers alternate.
         float* dkv = step == 0 ? cp->dkv : cp->passed.dkv[step % 2];
@@ -71,7 +77,7 @@ static void ring_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
         }
         if (step > 0) {
             dkv_transfer =
-                comm_shift(cp->ring, received, dkv, cp->kv_count * (int64_t)sizeof(float));
+                comm_shift(cp->ring, places_after(layer, step), received, dkv, cp->kv_count * (int64_t)sizeof(float));
         }
         comm_wait(kv_transfer);
     }
@@ -86,8 +92,8 @@ const CpScheme ring_attention = {
     .uses = USE_SHIFT,
     .in_lockstep = true,
     .allocate = ring_allocate,
-    .load_batch = load_every_ranks_block,
+    .load_batch = load_ranks_blocks,
     .forward = ring_forward,
     .backward = ring_backward,
-    .bytes_sent = every_ranks_block_bytes,
+    .bytes_sent = whole_blocks_bytes,
 };

@@ -151,7 +151,7 @@ void ulysses_scatter_qkv(ContextParallel* cp, const CpLayer* layer) {
 
 // After attention, the output is sent back to the ranks that have its tokens.
 void ulysses_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
-    cp->scheme->forward(cp, cp->exchanged.out, layer);
+    layer->mask->scheme->forward(cp, cp->exchanged.out, layer);
     gather(cp, x_rows(out, q_width(&cp->projected)), NULL, cp->exchanged.out, OUT);
 }
 
@@ -162,7 +162,7 @@ void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, con
     scatter(cp, cp->exchanged.out, x_rows(dout, q_width(s)), OUT);
     scatter(cp, cp->exchanged.delta, float_rows(cp->delta, s->heads), DELTA);
 
-    cp->scheme->backward(cp, cp->exchanged.dqkv, cp->exchanged.out, cp->exchanged.delta, layer);
+    layer->mask->scheme->backward(cp, cp->exchanged.dqkv, cp->exchanged.out, cp->exchanged.delta, layer);
 
     const Rows result = x_rows(dqkv, qkv_width(s));
     if (!shares_kv_heads(cp)) {

@@ -17,6 +17,45 @@ bool architecture_has_rope(int64_t arch) {
     return !ARCHITECTURES[arch].learned_positions;
 }
 
+static bool has_pattern(const ModelConfig* m) {
+    return strcmp(m->layer_pattern, "auto") != 0;
+}
+
+// Without a window, a local layer sees everything.
+LayerKind layer_kind(const ModelConfig* m, int64_t layer) {
+    const char* pattern = has_pattern(m) ? m->layer_pattern : "S";
+    const LayerKind kind = (LayerKind)pattern[layer % (int64_t)strlen(pattern)];
+    return kind == LOCAL_LAYER && !m->window ? GLOBAL_LAYER : kind;
+}
+
+int64_t count_layers(const ModelConfig* m, LayerKind kind) {
+    int64_t count = 0;
+    for (int64_t layer = 0; layer < m->layers; layer++) {
+        count += layer_kind(m, layer) == kind;
+    }
+    return count;
+}
+
+static Error check_pattern(const ModelConfig* m) {
+    const char* pattern = m->layer_pattern;
+    if (!has_pattern(m)) {
+        return NULL;
+    }
+    if (pattern[strspn(pattern, "SLN")]) {
+        return text_format("--layer-pattern takes the letters S (sliding window), L (global) and N "
+                           "(global without positions), such as SSSL, not '%s'", pattern);
+    }
+    if ((int64_t)strlen(pattern) > m->layers) {
+        return text_format("--layer-pattern %s has more letters than the model's %ld layers; "
+                           "shorten it, or use --layers %zu", pattern, m->layers, strlen(pattern));
+    }
+    if (m->has.learned_positions && strchr(pattern, GLOBAL_WITHOUT_ROPE)) {
+        return text_format("--layer-pattern %s has a layer without positions, but gpt2 adds them to "
+                           "the input of all layers; use L for N, or another --arch", pattern);
+    }
+    return NULL;
+}
+
 const CpScheme* parallel_scheme(const ParallelConfig* p) {
     if (p->cp == p->ulysses) {
         return &local_attention;
@@ -30,8 +69,10 @@ LayoutKind parallel_layout_kind(const ParallelConfig* p) {
     return named_scheme(p)->layouts == OWN_LAYOUT ? LAYOUT_CONTIGUOUS : (LayoutKind)p->cp_layout;
 }
 
-Mesh parallel_mesh(const ParallelConfig* p, int rank, int ranks) {
-    const MeshShape shape = {p->tp, p->ulysses, p->cp / p->ulysses, parallel_scheme(p)->uses};
+// A local layer may leave out steps of the ring, and then sends past its neighbours.
+Mesh parallel_mesh(const ParallelConfig* p, const ModelConfig* m, int rank, int ranks) {
+    const int uses = parallel_scheme(p)->uses | (m->window ? USE_ALL_TO_ALL : 0);
+    const MeshShape shape = {p->tp, p->ulysses, p->cp / p->ulysses, uses};
     return mesh_make(rank, ranks, shape);
 }
 
@@ -113,6 +154,7 @@ Error config_check_unused(const Config* c) {
         {"yarn-beta-slow", yarn, "--rope-scaling yarn"},
         {"yarn-truncate", yarn, "--rope-scaling yarn"},
         {"yarn-attention-factor", yarn, "--rope-scaling yarn"},
+        {"window", !m->window || count_layers(m, LOCAL_LAYER), "an S in --layer-pattern"},
         {"max-positions", !rope, "--arch gpt2 (RoPE has no table of positions)"},
         {"final-lr-frac", decays || c->optimizer.final_lr_frac == 1, "-k cosine, linear or wsd"},
         {"checkpoint-every", saves || !out->checkpoint_every, saving},
@@ -138,6 +180,10 @@ Error config_check_unused(const Config* c) {
     };
     if (options_given(c, "prompt") && options_given(c, "prompt-file")) {
         return text_format("give either --prompt or --prompt-file as the only prompt");
+    }
+    if (options_given(c, "layer-pattern") && strchr(m->layer_pattern, LOCAL_LAYER) && !m->window &&
+        !options_given(c, "window")) {
+        return text_format("the S in --layer-pattern %s needs a --window, such as 1K", m->layer_pattern);
     }
     for (int i = 0; i < COUNT(rules); i++) {
         if (options_given(c, rules[i].flag) && !rules[i].applies) {
@@ -206,7 +252,7 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
                            "%ld, or a model with RoPE (--arch gpt or llama)",
                            seq_len, m->max_positions, m->max_positions);
     }
-    return NULL;
+    return check_pattern(m);
 }
 
 Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t ranks) {

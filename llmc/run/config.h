@@ -36,7 +36,14 @@ typedef struct {
     int64_t rope_scaling, rope_length, window, init;
     double yarn_beta_fast, yarn_beta_slow, yarn_attention_factor;
     int64_t yarn_truncate;
+    const char* layer_pattern;
 } ModelConfig;
+
+// The letters of --layer-pattern.
+typedef enum { LOCAL_LAYER = 'S', GLOBAL_LAYER = 'L', GLOBAL_WITHOUT_ROPE = 'N' } LayerKind;
+
+LayerKind layer_kind(const ModelConfig* model, int64_t layer);
+int64_t count_layers(const ModelConfig* model, LayerKind kind);
 
 typedef struct {
     const char *train, *val;  // files, folders or globs, separated by newlines
@@ -114,7 +121,7 @@ static inline const CpScheme* named_scheme(const ParallelConfig* p) {
 
 const CpScheme* parallel_scheme(const ParallelConfig* p);
 LayoutKind parallel_layout_kind(const ParallelConfig* p);
-Mesh parallel_mesh(const ParallelConfig* p, int rank, int ranks);
+Mesh parallel_mesh(const ParallelConfig* p, const ModelConfig* model, int rank, int ranks);
 
 // ---------------------------------------------------------------------------------------------
 // Filling them (flags.h). A flag is named by its long form without the dashes, as in "seq-len".

@@ -65,12 +65,14 @@ void defaults_for_data(Run* run, int64_t prompt_file_tokens) {
 // ---------------------------------------------------------------------------------------------
 // The model
 
-// How many times further back a token can see than it could when the weights were trained.
+// How many times further back a layer with RoPE can see than when the weights were trained.
 static double context_ratio(const Run* run) {
     const Config* c = &run->config;
     const int64_t trained = run->trained_length ? run->trained_length : c->model.rope_length;
-    const int64_t reach =
-        c->model.window ? min64(c->model.window, c->data.seq_len) : c->data.seq_len;
+    int64_t reach = c->data.seq_len;
+    if (count_layers(&c->model, GLOBAL_LAYER) == 0) {
+        reach = min64(reach, c->model.window);
+    }
     return trained > 0 ? fmax(1, (double)reach / (double)trained) : 1;
 }
 

@@ -9,6 +9,7 @@
 // Load balance, counted in the attention tiles of one head on one sequence.
 typedef struct {
     Layout layout;
+    int64_t window;
     const CpScheme* chooser;  // the scheme that chooses the layout, or NULL if that is fixed
     double sent;              // the share of the scheme's bytes_sent that the busiest rank sends
     double busiest;           // the tiles of the busiest rank
@@ -27,7 +28,7 @@ struct Estimator {
     // Each example is a batch of one sequence. They make up one or more micro-batches.
     Batch examples[MAX_EXAMPLES];
     int64_t micro_batches, micro_batch_size;
-    double ideal_tiles;  // of a mean example, if every tile were full
+    double ideal_tiles;  // of a mean example in all layers, if every tile were full
 
     int32_t* table;     // memory for the token table of each layout in turn
     Balance* balances;  // that have been counted, because many plans have the same token layout
@@ -96,8 +97,16 @@ static void draw_documents(Batch* example, int64_t length, int64_t mean) {
     free(marked);
 }
 
-static Mask mask_of(const Estimator* e, int64_t example) {
-    return (Mask){e->examples[example].document_start, e->config->model.window};
+static Mask mask_of(const Estimator* e, int64_t example, int64_t window) {
+    return (Mask){e->examples[example].document_start, window};
+}
+
+static double count_pairs(Mask mask, int64_t length) {
+    int64_t pairs = 0;
+    for (int64_t i = 0; i < length; i++) {
+        pairs += i + 1 - mask_earliest_key(mask, i);
+    }
+    return (double)pairs;
 }
 
 // Under --doc-mask, the examples are the run's first sequences, up to about 2M tokens.
@@ -113,7 +122,8 @@ static void make_examples(Estimator* e, const DataLoader* data) {
     e->micro_batches = count / e->micro_batch_size;
     count = e->micro_batches * e->micro_batch_size;
 
-    int64_t pairs = 0;
+    const int64_t local = count_layers(&c->model, LOCAL_LAYER);
+    double pairs = 0;
     for (int64_t n = 0; n < count; n++) {
         e->examples[n] = batch_create(1, length + 2L * e->machine->ranks);  // any layout's padding
         if (uses_data) {
@@ -121,11 +131,10 @@ static void make_examples(Estimator* e, const DataLoader* data) {
         } else {
             draw_documents(&e->examples[n], length, c->data.doc_mask ? c->plan.doc_length : 0);
         }
-        for (int64_t i = 0; i < length; i++) {
-            pairs += i + 1 - mask_earliest_key(mask_of(e, n), i);
-        }
+        pairs += (double)local * count_pairs(mask_of(e, n, c->model.window), length);
+        pairs += (double)(c->model.layers - local) * count_pairs(mask_of(e, n, 0), length);
     }
-    e->ideal_tiles = (double)max64(pairs, 1) / (TILE * TILE) / (double)count;
+    e->ideal_tiles = fmax(pairs, 1) / (TILE * TILE) / (double)count;
 }
 
 Estimator* estimator_create(const Config* config, const DataLoader* data, const Machine* machine,
@@ -158,19 +167,20 @@ void estimator_free(Estimator* e) {
 enum { MAX_SAMPLED = 16 };
 
 // The tiles of one rank in one step of a ring, for a mean sequence of a micro-batch.
-static double count_block(const Estimator* e, const Layout* layout, int64_t micro_batch, int rank,
+static double count_block(const Estimator* e, const Layout* layout, int64_t window, int64_t micro_batch, int rank,
                           int step) {
     const Tokens queries = layout_tokens_of(layout, rank);
     const Tokens keys = layout_tokens_of(layout, (rank - step + layout->ranks) % layout->ranks);
     int64_t tiles = 0;
     for (int64_t i = 0; i < e->micro_batch_size; i++) {
-        tiles += mask_count_tiles(mask_of(e, micro_batch * e->micro_batch_size + i), queries, keys);
+        const Mask mask = mask_of(e, micro_batch * e->micro_batch_size + i, window);
+        tiles += mask_count_tiles(mask, queries, keys);
     }
     return (double)tiles / (double)e->micro_batch_size;
 }
 
 // `layout` is for one sequence, and has its table. The ranks that are counted are spread evenly.
-static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int64_t micro_batch) {
+static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int64_t window, int64_t micro_batch) {
     const int sampled = (int)min64(layout->ranks, MAX_SAMPLED);
     double totals[MAX_SAMPLED] = {0};
     Balance balance = {.sent = 1};
@@ -178,7 +188,7 @@ static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int6
         double slowest = 0;
         for (int i = 0; i < sampled; i++) {
             const int rank = (int)(i * (layout->ranks - 1) / max64(1, sampled - 1));
-            const double tiles = count_block(e, layout, micro_batch, rank, step);
+            const double tiles = count_block(e, layout, window, micro_batch, rank, step);
             totals[i] += tiles;
             slowest = fmax(slowest, tiles);
             balance.busiest = fmax(balance.busiest, totals[i]);
@@ -192,8 +202,7 @@ static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int6
 static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t micro_batch) {
     int32_t* document_start = HOST_ALLOC(int32_t, layout->sequences * layout->length);
     for (int64_t s = 0; s < layout->sequences; s++) {
-        const Mask example =
-            mask_of(e, micro_batch * e->micro_batch_size + s % e->micro_batch_size);
+        const Batch example = e->examples[micro_batch * e->micro_batch_size + s % e->micro_batch_size];
         const int32_t first = (int32_t)(s * layout->length);
         for (int64_t i = 0; i < layout->length; i++) {
             document_start[first + i] = first + example.document_start[i];
@@ -205,21 +214,23 @@ static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t 
 // A scheme's own layout depends on the whole micro-batch. Of a huge one, only the sequences in the
 // first 1M tokens are counted.
 static Balance count_own_layout(const Estimator* e, const CpScheme* scheme, Layout layout,
-                                int64_t micro_batch) {
+ int64_t window, int64_t micro_batch) {
     layout.sequences = min64(e->config->data.batch, ceil_div(1 << 20, layout.length));
     layout.tokens *= layout.sequences;
     int32_t* document_start = join_examples(e, &layout, micro_batch);
-    const Mask mask = {document_start, e->config->model.window};
+    const ModelConfig* model = &e->config->model;
+    const bool is_all_local = count_layers(model, LOCAL_LAYER) == model->layers;
+    const Mask widest = {document_start, is_all_local ? window : 0};
     const Passes passes = {e->config->x_bytes, !e->config->eval};
-    const SchemeWork work = scheme->count_work(&layout, mask, passes);
+    const SchemeWork work = scheme->count_work(&layout, widest, (Mask){document_start, window}, passes);
     free(document_start);
     const double tiles = (double)work.tiles / (double)layout.sequences;
     return (Balance){.sent = work.share_sent, .busiest = tiles, .lockstep = tiles};
 }
 
 // The mean over the examples' micro-batches.
-static Balance count_balance(Estimator* e, Layout layout, const CpScheme* chooser) {
-    Balance mean = {layout, chooser};
+static Balance count_balance(Estimator* e, Layout layout, int64_t window, const CpScheme* chooser) {
+    Balance mean = {layout, window, chooser};
     if (!chooser) {
         layout.table = e->table;
         layout_assign_tokens(&layout);
@@ -227,7 +238,7 @@ static Balance count_balance(Estimator* e, Layout layout, const CpScheme* choose
     }
     for (int64_t i = 0; i < e->micro_batches; i++) {
         const Balance one =
-            chooser ? count_own_layout(e, chooser, layout, i) : count_fixed_layout(e, &layout, i);
+            chooser ? count_own_layout(e, chooser, layout, window, i) : count_fixed_layout(e, &layout, window, i);
         mean.sent += one.sent / (double)e->micro_batches;
         mean.busiest += one.busiest / (double)e->micro_batches;
         mean.lockstep += one.lockstep / (double)e->micro_batches;
@@ -235,18 +246,18 @@ static Balance count_balance(Estimator* e, Layout layout, const CpScheme* choose
     return mean;
 }
 
-static Balance balance_of(Estimator* e, Layout layout, const CpScheme* scheme) {
+static Balance balance_of(Estimator* e, Layout layout, int64_t window, const CpScheme* scheme) {
     const CpScheme* chooser = scheme->layouts == OWN_LAYOUT ? scheme : NULL;
     layout.tokens /= layout.sequences;
     layout.sequences = 1;
     for (int i = 0; i < e->balance_count; i++) {
         const Layout* other = &e->balances[i].layout;
         if (other->kind == layout.kind && other->ranks == layout.ranks &&
-            other->length == layout.length && e->balances[i].chooser == chooser) {
+            other->length == layout.length && e->balances[i].window == window && e->balances[i].chooser == chooser) {
             return e->balances[i];
         }
     }
-    const Balance balance = count_balance(e, layout, chooser);
+    const Balance balance = count_balance(e, layout, window, chooser);
     e->balances = HOST_RESIZE(e->balances, Balance, e->balance_count + 1);
     e->balances[e->balance_count++] = balance;
     return balance;
@@ -282,42 +293,46 @@ static double fetch_seconds(const Machine* m, const Config* c, const Mesh* mesh,
 // The tiles that a GPU's attention could compute in the time that it takes for these. Each launch
 // sets up its pieces, ends with a wave that is not full, and may leave SMs to a transfer. A launch
 // is taken to have the mean work, spread evenly over its queries.
-static double tiles_with_waves(const Machine* m, const ModelSize* size, bool leaves_sms,
+static double tiles_with_waves(const Machine* m, const ModelSize* size, const MaskSize* mask,
                                double tiles) {
     if (!m->gpu) {
         return tiles;
     }
-    const double work = tiles / size->key_blocks;
+    const double work = tiles / mask->steps;
     const double blocks = (double)(ceil_div(size->layout.tokens, BLOCK_TOKENS) * size->heads);
+    const bool leaves_sms = mask->in_lockstep && m->gpu->major == 9;
     const double sms = fmax(1, m->gpu->sms - (leaves_sms ? TRANSFER_SMS : 0));
     const double time = schedule_time(blocks, work, schedule_pieces(blocks, work), sms);
-    return size->key_blocks * time * m->gpu->sms;
+    return mask->steps * time * m->gpu->sms;
 }
 
-// `tiles` is what the slowest rank computes for each head. Only the transfers of K and V overlap
-// the computation, and the ring's last transfer does not.
-static double micro_batch_seconds(const Estimator* e, const Config* c, const Mesh* mesh,
-                                  const ModelSize* size, double tiles) {
+// The attention of one layer, in which the slowest rank computes `tiles`. The transfers of K and V
+// overlap it, except for the ring's last one.
+static double attention_seconds(const Estimator* e, const Group* ring, const ModelSize* size,
+                                const MaskSize* mask, double tiles) {
     const Machine* m = e->machine;
+    const double computing = tiles_with_waves(m, size, mask, tiles) * TILE * TILE * e->pair_seconds;
+
+    // The ring sends KV, and then KV again and dKV.
+    const int sends = mask->in_lockstep ? mask->steps - 1 : ring->size - 1;
+    const double sending =
+        transfer_seconds(m, ring, (double)mask->ring_bytes, (e->config->eval ? 1 : 3) * sends);
+    double overlapped = fmin(sending / 2, computing / ring->size);  // with the rank's own block
+    if (mask->in_lockstep) {
+        overlapped = fmin(sending * (1 - 0.5 / fmax(1, sends)), computing);
+    }
+    return computing + sending - overlapped;
+}
+
+// `attention` is the seconds of that in all layers.
+static double micro_batch_seconds(const Machine* m, const Config* c, const Mesh* mesh,
+                                  const ModelSize* size, double attention) {
     const ParallelConfig* p = &c->parallel;
     const double rate = EFFICIENCY * m->flops;
     const double tokens = (double)size->layout.tokens / mesh->ulysses.size;
     static const double WORK_AT_LEVEL[] = {1, 1.02, 1.25};  // of -r, for the linear layers
     const double share_of_flops = c->eval ? 1.0 / 3 : WORK_AT_LEVEL[p->recompute];
     const double linear = size->flops_per_token * tokens / mesh->tp.size * share_of_flops / rate;
-
-    const bool leaves_sms = parallel_scheme(p)->in_lockstep && m->gpu && m->gpu->major == 9;
-    const double attention =
-        tiles_with_waves(m, size, leaves_sms, tiles * size->heads) * TILE * TILE * e->pair_seconds;
-
-    // The ring sends KV, and then KV again and dKV.
-    const int sends = mesh->ring.size - 1;
-    const double ring =
-        transfer_seconds(m, &mesh->ring, (double)size->ring_bytes, (c->eval ? 1 : 3) * sends);
-    double overlapped = fmin(ring / 2, attention / mesh->ring.size);  // with the rank's own block
-    if (parallel_scheme(p)->in_lockstep) {
-        overlapped = fmin(ring * (1 - 0.5 / fmax(1, sends)), attention);
-    }
 
     // Ulysses sends QKV and the output, and then dout, delta and dQKV.
     const double ulysses =
@@ -334,12 +349,12 @@ static double micro_batch_seconds(const Estimator* e, const Config* c, const Mes
         tokens * (double)(c->model.channels * c->x_bytes) * (1 - 1.0 / mesh->tp.size);
     const double tp = transfer_seconds(m, &mesh->tp, tp_count * tp_bytes, tp_count);
 
-    const double layer = attention + ring - overlapped + ulysses + tp + LAYER_LATENCY;
+    const double layer = ulysses + tp + LAYER_LATENCY;
     const double layers = (double)c->model.layers;
 
     // Fetching overlaps the blocks, except at the start and at the end of a micro-batch.
     const double fetch = fetch_seconds(m, c, mesh, size);
-    return fmax(linear + layers * layer, (layers - 1) * fetch) + fetch;
+    return fmax(linear + attention + layers * layer, (layers - 1) * fetch) + fetch;
 }
 
 // The gradients are reduce-scattered in fp32. Then they are all-gathered, or with ZeRO the weights.
@@ -387,7 +402,7 @@ Plan estimate(Estimator* e, const ParallelConfig* layout) {
     const Machine* m = e->machine;
     Config c = *e->config;
     c.parallel = *layout;
-    Mesh mesh = parallel_mesh(layout, 0, m->ranks);
+    Mesh mesh = parallel_mesh(layout, &c.model, 0, m->ranks);
     const int64_t micro_batches = ceil_div(e->sequences, c.data.batch * mesh.dp.size);
     const double ideal = e->ideal_tiles * (double)c.model.heads * mesh.dp.size / m->ranks;
     Plan plan = {*layout, .dp = mesh.dp.size, .nccl_bytes = machine_nccl_bytes(m, &mesh)};
@@ -398,19 +413,26 @@ Plan estimate(Estimator* e, const ParallelConfig* layout) {
             continue;
         }
         ModelSize size = e->measure(&c, &mesh);
-        const Balance balance = balance_of(e, size.layout, scheme);
-        const double tiles = scheme->in_lockstep ? balance.lockstep : balance.busiest;
-        size.ring_bytes = llround((double)size.ring_bytes * balance.sent);
-        const double micro_batch =
-            micro_batch_seconds(e, &c, &mesh, &size, tiles * (double)c.data.batch);
+        double tiles = 0;  // of one sequence, which the ranks wait for
+        double attention = 0;
+        int64_t sent = size.ulysses_bytes * c.model.layers;
+        for (MaskSize* mask = size.masks; mask < size.masks + size.mask_count; mask++) {
+            const Balance balance = balance_of(e, size.layout, mask->window, scheme);
+            const double slowest = (mask->in_lockstep ? balance.lockstep : balance.busiest) * size.heads;
+            mask->ring_bytes = llround((double)mask->ring_bytes * balance.sent);
+            tiles += (double)mask->layers * slowest;
+            sent += mask->layers * mask->ring_bytes;
+            attention += (double)mask->layers *
+                         attention_seconds(e, &mesh.ring, &size, mask, slowest * (double)c.data.batch);
+        }
+        const double micro_batch = micro_batch_seconds(m, &c, &mesh, &size, attention);
         const double seconds =
             (double)micro_batches * micro_batch + update_seconds(m, &c, &mesh, &size);
         const int64_t bytes = size.parameter_bytes + size.activation_bytes;
-        const int64_t sent = (size.ring_bytes + size.ulysses_bytes) * c.model.layers;
         plan.memory = max64(plan.memory, bytes + (int64_t)m->workspace);
         plan.host_bytes = max64(plan.host_bytes, size.host_bytes);
         plan.cp_bytes = max64(plan.cp_bytes, sent * micro_batches);
-        plan.imbalance = fmax(plan.imbalance, tiles * size.heads / ideal);
+        plan.imbalance = fmax(plan.imbalance, tiles / ideal);
         plan.seconds = fmax(plan.seconds, seconds);
     }
     plan.fits_host = (double)machine_host_bytes(m, plan.memory, plan.host_bytes) <= m->host_memory;

@@ -72,6 +72,8 @@ const Flag FLAGS[] = {
         "multiplies Q and K; 0 is 1 + 0.1 ln(--rope-factor)"},
     {"window", 0, TOKENS, AT(model.window), CONTEXT, "N", 0, MAX_TOKENS, "0",
         "sliding window: a token sees itself and N-1 before it; 0 is none"},
+    {"layer-pattern", 0, TEXT, AT(model.layer_pattern), CONTEXT, "WORD", 0, 0, "auto",
+        "layers in turn: S has the window, L is global, N is also without RoPE"},
     {"init", 0, CHOICE, AT(model.init), FIXED, "normal|sharp", 0, 0, "normal",
         "sharp gives peaked attention, for gradient checks"},
 
@@ -338,6 +340,14 @@ ShortText flag_text(const Config* config, const Flag* f) {
         return choice_word(flag_argument(f), *(const int64_t*)field);
     }
     return text_exact(f->kind == REAL ? *(const double*)field : (double)*(const int64_t*)field);
+}
+
+char* flag_value(const Config* config, const Flag* f) {
+    if (!flag_is_string(f)) {
+        return text_format("%s", flag_text(config, f).text);
+    }
+    const char* string = *(const char* const*)((const char*)config + f->offset);
+    return string ? text_format("%s", string) : NULL;
 }
 
 ShortText options_text(const Config* config, const char* name) {

@@ -62,3 +62,6 @@ MUST_USE Error flag_inherit(Config* config, const Flag* f, const char* text);
 
 // The value of a flag that is not a string, as it would be typed.
 ShortText flag_text(const Config* config, const Flag* f);
+
+// The same for any flag. It is NULL for a string that is not set. The caller frees it.
+char* flag_value(const Config* config, const Flag* f);

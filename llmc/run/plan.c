@@ -470,7 +470,7 @@ static double device_limit(const Config* c, const Machine* machine) {
     if (!c->plan.gpu_memory) {
         return available;
     }
-    const Mesh mesh = parallel_mesh(&c->parallel, job.rank, job.size);
+    const Mesh mesh = parallel_mesh(&c->parallel, &c->model, job.rank, job.size);
     const double taken = machine->workspace + (double)machine_nccl_bytes(machine, &mesh);
     return fmin(available, fmax(0, machine->free_memory - taken));
 }

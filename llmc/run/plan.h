@@ -16,8 +16,9 @@ typedef struct {
     int64_t block_parameters, block_saved_bytes;  // of one block, on this TP rank
     Layout layout;
     int heads;                          // that this rank computes attention for
-    int key_blocks;                     // that it attends to in a layer
-    int64_t ring_bytes, ulysses_bytes;  // sent for each layer and micro-batch
+    int64_t ulysses_bytes;  // sent for each layer and micro-batch
+    MaskSize masks[MAX_MASKS];  // the widest comes first
+    int mask_count;
 } ModelSize;
 
 // The trainer's function that computes this for any rank of any mesh, without allocating.

@@ -98,6 +98,11 @@ void report_summary(const Run* run, const ModelSize* size) {
         say("rope     theta %.10g", m->rope_theta);
     }
 
+    const int64_t local = count_layers(m, LOCAL_LAYER);
+    if (local + count_layers(m, GLOBAL_WITHOUT_ROPE) > 0 && local < m->layers) {
+        say("layers   --layer-pattern %s --window %ld", m->layer_pattern, m->window);
+    }
+
     print_mesh(c, &run->mesh);
     say("layout   %s", plan_layout_flags(c, &c->parallel).text);
     say("device   %s", run->device);

@@ -42,7 +42,7 @@ void run_start_devices(Run* run, MeasureModel* measure) {
     if (!c->is_test) {  // the gradient check runs exactly the layout that it is given
         choose_layout(run, measure);
     }
-    run->mesh = parallel_mesh(&c->parallel, job.rank, job.size);
+    run->mesh = parallel_mesh(&c->parallel, &c->model, job.rank, job.size);
     const char* transport = mesh_connect(&run->mesh);
     if (transport) {
         run->device = text_format("%s, %s, %s, %s", device, attention, matmul, transport);

@@ -6,14 +6,11 @@ void options_save(const Config* config, json_t* metadata, bool all) {
         if (!f->name || (!all && f->role < SHAPE)) {
             continue;
         }
-        if (!flag_is_string(f)) {
-            metadata_set(metadata, f->name, "%s", flag_text(config, f).text);
-            continue;
+        char* value = flag_value(config, f);
+        if (value) {
+            metadata_set(metadata, f->name, "%s", value);
         }
-        const char* string = *(const char* const*)((const char*)config + f->offset);
-        if (string) {
-            metadata_set(metadata, f->name, "%s", string);
-        }
+        free(value);
     }
 }
 
@@ -32,7 +29,7 @@ static const char* stored_value(const json_t* metadata, const Flag* f) {
 // A setting in which the run differs from a file. The values are as they would be typed.
 typedef struct {
     const Flag* flag;
-    ShortText ours;
+    char ours[64];
     const char* stored;
 } Difference;
 
@@ -47,10 +44,15 @@ static bool next_difference(Difference* d, const Config* config, const json_t* m
         }
         Config theirs = *config;
         Error error = flag_set(&theirs, f, stored);
-        const ShortText ours = flag_text(config, f);
-        if (error || strcmp(ours.text, flag_text(&theirs, f).text) != 0) {
-            free(error);
-            *d = (Difference){f, ours, stored};
+        char* ours = flag_value(config, f);
+        char* their_value = flag_value(&theirs, f);
+        const bool differs = error || strcmp(ours, their_value) != 0;
+        *d = (Difference){.flag = f, .stored = stored};
+        snprintf(d->ours, sizeof d->ours, "%s", ours);
+        free(ours);
+        free(their_value);
+        free(error);
+        if (differs) {
             return true;
         }
     }
@@ -81,9 +83,9 @@ Error options_inherit(Config* config, const json_t* metadata, const char* path, 
                 d.flag->role == SHAPE ? ""
                                       : ", or start a new run from that file with -e and a new -o";
             return text_format("--%s %s differs from the %s in %s; leave the flag out%s",
-                               d.flag->name, d.ours.text, d.stored, path, other_remedy);
+                               d.flag->name, d.ours, d.stored, path, other_remedy);
         }
-        say("note: --%s changes from %s to %s", d.flag->name, d.stored, d.ours.text);
+        say("note: --%s changes from %s to %s", d.flag->name, d.stored, d.ours);
     }
     return NULL;
 }
@@ -100,7 +102,7 @@ Error options_match_shape(const Config* config, const json_t* source) {
             return text_format("-e %s has --%s %s, but the run in %s has %s; leave -e out to "
                                "continue that run, or choose another -o",
                                config->source, d.flag->name, d.stored, config->output.dir,
-                               d.ours.text);
+                               d.ours);
         }
     }
     return NULL;
@@ -125,7 +127,7 @@ Error options_match_reference(const Config* config, const json_t* metadata, cons
         if (d.flag != flag_named("seed") && d.flag != flag_named("shuffle")) {
             return text_format("%s is from a run with --%s=%s, but this run has %s; give both the "
                                "same flags",
-                               path, d.flag->name, d.stored, d.ours.text);
+                               path, d.flag->name, d.stored, d.ours);
         }
     }
     return NULL;
