@@ -919,8 +919,7 @@ static void upload_batch(GPT* gpt, bool with_backward) {
     // Only the query-key pairs that each layer's mask allows count as FLOPs.
     const double pair_flops = attention_flops(gpt->config->head_size, false) +
                               (with_backward ? attention_flops(gpt->config->head_size, true) : 0);
-    const double flops =
-        pair_flops * (double)pairs * gpt->cp.shape.heads;
+    const double flops = pair_flops * (double)pairs * gpt->cp.shape.heads;
     gpt->attention_flops += flops;
     progress_add_micro_batch(flops);
 }

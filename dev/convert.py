@@ -1,4 +1,4 @@
-"""Converts between the trainer's files and GPT-2, Starcoder2, Llama, Mistral and Qwen models."""
+"""Converts between the trainer's files and the models of `transformers`."""
 
 import argparse
 import json

@@ -134,19 +134,22 @@ def use_float64_angles(rotary: Any, s: Settings) -> None:
 
 
 def attention_mask(starts_document: Any, s: Settings) -> Any:
-    """None where the model's own mask is the right one."""
-    window = int(s["window"])
-    if s["doc-mask"] == "0" and (not window or s["arch"] == "gpt"):
+    """None where the model's own masks are the right ones. GPT-2 has no window of its own."""
+    letters = weights.layer_letters(s)
+    if s["doc-mask"] == "0" and ("S" not in letters or s["arch"] != "gpt2"):
         return None
     index = torch.arange(len(starts_document), device=starts_document.device)
     distance = index[:, None] - index
     seen = distance >= 0
-    if window:
-        seen &= distance < window
     if s["doc-mask"] == "1":
         document = starts_document.cumsum(0)
         seen &= document[:, None] == document
-    return seen[None, None]
+    if "S" not in letters:
+        return seen[None, None]
+    near = seen & (distance < int(s["window"]))
+    if set(letters) == {"S"}:
+        return near[None, None]
+    return {"full_attention": seen[None, None], "sliding_attention": near[None, None]}
 
 
 def position_ids(starts_document: Any, s: Settings) -> Any:
@@ -157,7 +160,8 @@ def position_ids(starts_document: Any, s: Settings) -> Any:
 
 
 def build_model(s: Settings, tensors: Tensors) -> Any:
-    config = weights.to_config(s if s["arch"] == "gpt" else s | {"window": "0"})
+    gets_its_mask = s["arch"] == "gpt2" and set(weights.layer_letters(s)) == {"S"}
+    config = weights.to_config(s | {"window": "0"} if gets_its_mask else s)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     state, parameters = weights.to_transformers(s, tensors), dict(model.named_parameters())
     assert state.keys() == parameters.keys()

@@ -25,7 +25,10 @@ except ImportError as missing:
 
 Settings = dict[str, str]  # a file's metadata
 ARCHS = {"gpt2": "gpt2", "starcoder2": "gpt", "llama": "llama", "mistral": "llama"}  # by model_type
-ARCHS |= {"qwen2": "qwen2", "qwen3": "qwen3"}
+ARCHS |= {"qwen2": "qwen2", "qwen3": "qwen3", "ministral": "llama", "smollm3": "llama"}
+# The letters of --layer-pattern that each class can mix in one model.
+MIXES = {"gpt2": ["L"], "starcoder2": ["L", "S"], "llama": ["L"], "mistral": ["L", "S"]}
+MIXES |= {"qwen2": ["SL"], "qwen3": ["SL"], "ministral": ["SL"], "smollm3": ["SLN"]}
 SCALINGS = "linear", "llama3", "yarn"
 # YaRN's options in a config, with their defaults. The flag for `beta_fast` is --yarn-beta-fast.
 YARN = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True, "attention_factor": 0.0}
@@ -52,6 +55,8 @@ FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
     "starcoder2": {"hidden_act": GELU, "use_bias": (True,)},
     "llama": {"hidden_act": ("silu",), "attention_bias": (False,), "mlp_bias": (False,)},
     "mistral": {"hidden_act": ("silu",)},
+    "ministral": {"hidden_act": ("silu",)},
+    "smollm3": {"hidden_act": ("silu",), "attention_bias": (False,), "mlp_bias": (False,)},
     "qwen2": {"hidden_act": ("silu",)},
     "qwen3": {"hidden_act": ("silu",), "attention_bias": (False,)},
 }
@@ -295,6 +300,75 @@ def config_keys(model_type: str) -> dict[str, str]:
     return {flag: keys[column] for flag, keys in FLAGS.items()}
 
 
+def layer_letters(settings: Settings) -> str:
+    """The letter of --layer-pattern for each layer. Without a window, an S is an L."""
+    pattern = settings.get("layer-pattern", "auto").replace("auto", "S")
+    letters = "".join(pattern[n % len(pattern)] for n in range(int(settings["layers"])))
+    return letters if int(settings["window"]) else letters.replace("S", "L")
+
+
+def model_type(settings: Settings) -> str:
+    """The type that the model was imported from if it still fits, or else the first that does."""
+    arch, letters = settings["arch"], set(layer_letters(settings))
+    imported = json.loads(settings.get("hf_config", "{}")).get("model_type")
+    kinds = [kind for kind in (imported, *ARCHS) if ARCHS.get(kind) == arch]
+    for kind in kinds:
+        if any(letters <= set(mix) for mix in MIXES[kind]):
+            return str(kind)
+    lacks = "layers without RoPE" if "N" in letters else "a window in only some layers"
+    raise Problem(
+        f"--layer-pattern {settings['layer-pattern']} has {lacks}, which no class of transformers "
+        f"has for --arch {arch}; a model with --arch llama can be exported with any pattern"
+    )
+
+
+def layers_to_config(settings: Settings, kind: str) -> dict[str, Any]:
+    letters, window = layer_letters(settings), int(settings["window"])
+    if kind in ("gpt2", "llama"):
+        return {}
+    values: dict[str, Any] = {"sliding_window": window if "S" in letters else None}
+    if kind in ("starcoder2", "mistral"):
+        return values
+    values["layer_types"] = ["sliding_attention" if x == "S" else "full_attention" for x in letters]
+    if kind != "ministral":
+        values["use_sliding_window"] = "S" in letters
+    if kind.startswith("qwen") and "S" in letters:
+        values["max_window_layers"] = letters.index("S")
+    if kind == "smollm3":  # in spite of its name, this list has a 1 for each layer with RoPE
+        values |= {"no_rope_layers": [int(x != "N") for x in letters], "pad_token_id": None}
+    return values
+
+
+def layers_from_config(said: dict[str, Any], layers: int) -> dict[str, str]:
+    kind, window = said["model_type"], said.get("sliding_window") or 0
+    if kind in ("gpt2", "llama"):
+        require(said, {"sliding_window": (None,)})
+    uniform = "sliding_attention" if window else "full_attention"
+    types = said.get("layer_types") or [uniform] * layers
+    has_rope = said["no_rope_layers"] if kind == "smollm3" else [1] * layers
+    allowed = {uniform}
+    if kind not in ("gpt2", "llama", "starcoder2") and said.get("use_sliding_window", True):
+        allowed.add("full_attention")
+    elif kind == "smollm3":
+        allowed = {"full_attention"}
+    if set(types) - allowed or min(len(types), len(has_rope)) < layers:
+        raise Problem(
+            f"the model has layer_types = {listed(set(types))} for {len(types)} of its {layers} "
+            f"layers, which do not fit a {kind} with sliding_window = {window or None}"
+        )
+    letters = ""
+    for layer_type, rope in list(zip(types, has_rope))[:layers]:
+        if layer_type == "full_attention":
+            letters += "L" if rope else "N"
+        elif rope:
+            letters += "S"
+        else:
+            raise Problem("the model has a sliding window without RoPE, and the trainer has not")
+    period = next(n for n in range(1, layers + 1) if letters[n:] == letters[:-n])
+    pattern = "auto" if letters[:period] in ("S", "L") else letters[:period]
+    return {"layer-pattern": pattern, "window": str(window if "S" in letters else 0)}
+
+
 def to_config(settings: Settings) -> Any:
     arch, window = settings["arch"], int(settings["window"])
     width, heads = int(settings["channels"]), int(settings["heads"])
@@ -307,10 +381,7 @@ def to_config(settings: Settings) -> Any:
         ):
             if is_used:
                 raise Problem(f"GPT2 in transformers has nothing for --{flag} {settings[flag]}")
-    kind = next(kind for kind in ARCHS if ARCHS[kind] == arch)
-    was_mistral = json.loads(settings.get("hf_config", "{}")).get("model_type") == "mistral"
-    if arch == "llama" and (window or was_mistral):
-        kind = "mistral"
+    kind = model_type(settings)
     values: dict[str, Any] = {key: allowed[0] for key, allowed in FIXED[kind].items()}
     for flag, key in config_keys(kind).items():
         values[key] = float(settings[flag]) if flag == "norm-eps" else int(settings[flag])
@@ -322,12 +393,9 @@ def to_config(settings: Settings) -> Any:
     else:
         values["max_position_embeddings"] = int(settings.get("trained_length", settings["seq-len"]))
         values["rope_parameters"] = to_rope(settings)
-    if size * heads != width or kind == "qwen3":
+    if size * heads != width or kind in ("qwen3", "ministral"):
         values["head_dim"] = size
-    if kind not in ("gpt2", "llama"):
-        values["sliding_window"] = window or None
-    if kind.startswith("qwen") and window:
-        values |= {"use_sliding_window": True, "max_window_layers": 0}
+    values |= layers_to_config(settings, kind)
     config = transformers.AutoConfig.for_model(kind, **values)
     config.update(dict.fromkeys(dropouts(config), 0.0))
     return config
@@ -354,16 +422,6 @@ def from_config(config: Any) -> Settings:
     require(said, FIXED[kind] | {"is_causal": (True,)})
     require(said, {"partial_rotary_factor": (1,), "rope_interleaved": (False,)})
     require(said, {"auto_map": ("the code of transformers itself",)})
-    if kind in ("gpt2", "llama"):
-        require(said, {"sliding_window": (None,)})
-    window, layers = said.get("sliding_window") or 0, set(said.get("layer_types") or [])
-    if kind.startswith("qwen") and layers == {"full_attention"}:
-        window = 0
-    if layers - {"sliding_attention" if window else "full_attention"}:
-        raise Problem(
-            f"the model has layer_types = {listed(layers)} with sliding_window = {window or None}, "
-            "and the trainer has the same attention in every layer"
-        )
     if size % 8 or size > 128:
         raise Problem(f"the model's head size is {size}; the trainer has multiples of 8 up to 128")
     length = config.max_position_embeddings
@@ -371,9 +429,9 @@ def from_config(config: Any) -> Settings:
         "head-size": size,
         "max-positions": length if arch == "gpt2" else 0,
         "untied": not config.tie_word_embeddings,
-        "window": window,
         "seq-len": length,
         "trained_length": length,
     }
     texts = {flag: exact(value) for flag, value in values.items()}
+    texts |= layers_from_config(said, values["layers"])
     return texts | {"arch": arch} | from_rope(said.get("rope_parameters") or {}, length)

@@ -168,8 +168,8 @@ struct ContextParallel {
     int mask_count;
 
     // cp_allocate sets these.
-    AttentionShape shape;   // of a layer's `qkv`
-    int64_t kv_count;       // the elements of its K and V
+    AttentionShape shape;  // of a layer's `qkv`
+    int64_t kv_count;      // the elements of its K and V
 
     // Partial results are summed in fp32. In bf16, the error would grow with the ring's size.
     float *partial_out, *partial_dq;

@@ -26,7 +26,7 @@ struct Sequence {
     const Gpt64* gpt;
     int64_t length;
     int64_t* document;  // the first token of each token's document
-    int64_t block;       // the current transformer block, or -1 outside the blocks
+    int64_t block;      // the current transformer block, or -1 outside the blocks
     Node* last;
 };
 
@@ -393,8 +393,8 @@ static void attention_backward(const Sequence* seq, const Node* y) {
 }
 
 static Node* attention(Sequence* seq, Node* q, Node* k, Node* v, int64_t window) {
-    Node* y =
-        new_node(seq, NULL, q->width, (Node){.in = {q, k, v}, .window = window, .backward = attention_backward});
+    Node* y = new_node(seq, NULL, q->width,
+                       (Node){.in = {q, k, v}, .window = window, .backward = attention_backward});
     attend(seq, y, false);
     return y;
 }

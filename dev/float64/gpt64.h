@@ -22,9 +22,10 @@ typedef struct {
         bool used, truncate;  // instead of Llama 3's rule
         double beta_fast, beta_slow, attention_factor;
     } yarn;
-    int64_t window;      // 0 is none
-    const char* pattern;  // repeats over the layers: only S has the window, and N has no RoPE; NULL is S
-    int64_t eot;         // starts a document; negative is none
+    int64_t window;  // 0 is none
+    const char*
+        pattern;  // repeats over the layers: only S has the window, and N has no RoPE; NULL is S
+    int64_t eot;  // starts a document; negative is none
     bool doc_positions;  // a learned position counts from its document's start
     bool bf16_weights;   // compute with the master weights rounded to bf16
 } Gpt64Config;

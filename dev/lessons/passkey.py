@@ -14,27 +14,24 @@ import needle
 from runs import launcher, log_path, read_log
 from vocabulary import BYTES, Vocabulary
 
-# YaRN with a huge factor stops every pair of a head that turns less than once in 64 tokens. The six
-# pairs that still turn give the order of the digits. The others find them by their content, which
-# looks the same from any distance.
-ROPE = "--rope-theta 1e6 --rope-scaling yarn --rope-factor 1e6 --rope-length 64 --yarn-beta-fast 2"
+# The first layer sees four tokens and has RoPE, so it can tell each digit what came before it. The
+# second is global and has no positions. It finds a digit by that content, which looks the same from
+# any distance. With a wider window, the first layer alone would solve the shortest stage, and the
+# second would never learn to look.
+MODEL = "--layer-pattern SN --window 4"
 
 # A sequence has only five targets, so the task is learned where sequences are short and cheap. The
-# long stages only have to sharpen attention, against more and more keys. The attention factor helps
-# with that, and rises a little in each of them, so that the model can adapt to it.
+# longer stages only sharpen attention, against more and more keys.
 STAGES = [
-    # length, sequences in a step, steps, flags
-    (16, 64, 1000, "-l 3e-3 --yarn-attention-factor 1"),
-    (24, 32, 600, "-l 2e-3"),
-    (32, 32, 600, "-l 2e-3"),
-    (64, 32, 800, "-l 2e-3"),
-    (128, 32, 500, "-l 1e-3"),
-    (256, 16, 500, "-l 1e-3"),
-    (1024, 8, 400, "-l 5e-4"),
-    (4096, 4, 300, "-l 3e-4 --yarn-attention-factor 1.1"),
-    (16384, 2, 80, "-l 2e-4 --yarn-attention-factor 1.2"),
-    (65536, 1, 12, "-l 5e-5 --yarn-attention-factor 1.3"),
-    (131072, 1, 3, "-l 2e-5 --yarn-attention-factor 1.35"),
+    # length, sequences in a step, steps, learning rate
+    (16, 64, 1000, 3e-3),
+    (24, 32, 600, 2e-3),
+    (32, 32, 600, 2e-3),
+    (64, 32, 800, 2e-3),
+    (256, 16, 500, 1e-3),
+    (1024, 8, 300, 5e-4),
+    (4096, 2, 100, 3e-4),
+    (131072, 1, 1, 2e-5),
 ]
 
 
@@ -50,7 +47,7 @@ def random_depth(draw: random.Random, length: int) -> float:
     return 1 - distance / length
 
 
-def train(trainer: str, ranks: int, out: Path) -> str:
+def train(trainer: str, ranks: int, out: Path, seed: int = 0) -> str:
     """Returns the last stage's folder. Stages that are already in `out` are not repeated."""
     vocabulary = Vocabulary(BYTES)
     record, record_path = json.dumps(vocabulary.record()), out / "shards.json"
@@ -58,17 +55,17 @@ def train(trainer: str, ranks: int, out: Path) -> str:
         sys.exit(f"error: {record_path} is for other shards; choose another --out")
     record_path.write_text(record)
     model = "tiny"
-    for stage, (length, sequences, steps, flags) in enumerate(STAGES, 1):
+    for stage, (length, sequences, steps, rate) in enumerate(STAGES, 1):
         start, run = time.monotonic(), out / f"stage_{stage}"
-        haystack = needle.Haystack(needle.DEFAULT_TEXT, vocabulary, seed=stage)
+        haystack = needle.Haystack(needle.DEFAULT_TEXT, vocabulary, seed=100 * seed + stage)
         depths = [random_depth(haystack.random, length) for _ in range(sequences * steps)]
         shard = haystack.write(out / f"passkeys_{stage}", length, depths)
         cp = ranks if sequences < 4 else 1  # otherwise the ranks take different sequences
         batch = 1 if cp > 1 else -(-sequences // ranks)
         sizes = f"-t {length} -b {batch} -d {sequences * length} --cp {cp} -z 0 -r 0"
-        schedule = f"-x {steps} -u {steps // 20} -c 0"
+        schedule = f"-x {steps} -l {rate} -u {steps // 20} -c 0 --seed {seed}"
         command = [trainer, "-e", model, "-i", str(shard), "-o", str(run), "--resume"]
-        command += shlex.split(f"{sizes} {schedule} {ROPE} {flags}")
+        command += shlex.split(f"{MODEL} {sizes} {schedule}")
         print(f"$ mpirun -np {ranks} {shlex.join(command)}", flush=True)
         if status := subprocess.call([*launcher(ranks), *command], stdout=subprocess.DEVNULL):
             sys.exit(status)
@@ -84,11 +81,14 @@ def main() -> None:
     parser.add_argument("trainer")
     parser.add_argument("--ranks", type=needle.count, default=2, help="[2]")
     parser.add_argument("--out", type=Path, help="[a new folder in runs/]")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="of the weights and the training data [0]"
+    )
     args = parser.parse_args()
     (args.out or Path("runs")).mkdir(parents=True, exist_ok=True)
     out = args.out or Path(tempfile.mkdtemp(prefix="needle-", dir="runs"))
     print(f"If this is stopped, `make needle ARGS='--out {out}'` continues it.")
-    model = train(args.trainer, args.ranks, out)
+    model = train(args.trainer, args.ranks, out, args.seed)
 
     test = [model, "--trainer", args.trainer, f"--ranks={args.ranks}", f"--cp={args.ranks}"]
     print("\nWith a window of 4K, the model cannot see a passkey that is further back:")

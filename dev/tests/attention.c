@@ -247,7 +247,7 @@ int main(int argc, char** argv) {
     };
     const Size pipelines[] = {{390, {390, 2, 1, 64, 2, 0}}, {390, {200, 2, 1, 128, 2, 0}}};
     // On a GPU, each of these tiles of queries has three pieces or more in its second block.
-    const Size pieces[] = {{2600, {20, 1, 1, 64, 1, 0}}, {2600, {20, 1, 1, 128, 1, 0}}};
+    const Size pieces[] = {{2200, {70, 1, 1, 64, 1, 0}}, {2200, {70, 1, 1, 128, 1, 0}}};
     const Size many_keys = {96 << 10, {130, 2, 1, 8, 2, 0}};  // most of which no query sees
     const int64_t max_length = has_argument(argv, "short") ? 512 : INT64_MAX;
     const AttentionOptions options = attention_options(argv);

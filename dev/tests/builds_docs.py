@@ -73,7 +73,7 @@ def test_the_example_changes(tmp):
     plan = run("./train_gpt_cp --plan 4 -t 4K --all-layouts", cwd=clone).succeeds()
     assert "--cp 4 --cp-scheme direct --cp-layout striped" in plan.out
     direct = clone / "llmc/cp/direct.c"
-    direct.write_text(direct.read_text().replace("cp->ring->size - step);", "step);"))
+    direct.write_text(direct.read_text().replace("cp->ring->size - places);", "places);"))
     run(["bash", "-c", f"{command} -t 100"], cwd=clone, env=settings).mismatches()
 
 
@@ -89,7 +89,7 @@ def test_the_answers_to_the_exercises(tmp):
     check(program, 1).passes()
     check(program, 2).mismatches()
 
-    program = mutant(tmp / "3", "llmc/cp.h", "- step", "+ step")
+    program = mutant(tmp / "3", "llmc/cp.h", "- mask", "+ mask")
     check(program, 2).passes()
     check(program, 3).mismatches()
     check(program, 3, "--cp-scheme megatron").passes()

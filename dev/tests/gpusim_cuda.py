@@ -71,6 +71,11 @@ def matrix():
     yield from ((precision, "--seed 1", qwen, 2) for precision in PRECISIONS)
     yield "bf16", "--gpus 1", f"--cp 3 --cp-scheme balanced {SMALL} -t 99 --layers 1", 3
     yield "fp32", "--seed 1", "-t 99 --tp 4 --sp --heads 4 --vocab 20 --hidden 9 --layers 1", 4
+    for i, scheme in enumerate(SCHEMES):
+        mixed = (
+            f"{SMALL} --heads 4 -t 160 --layers 3 --layer-pattern SNL --window 9 --cp 4 {scheme}"
+        )
+        yield "bf16", f"--seed {i % 4} --gpu {GPUS[i % 3]}", mixed, 4
     yield "bf16", "--seed 0", f"-t 5 --cp 4 {SMALL}", 4
 
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from gpusim_simulator import program
-from harness import build_cuda, need_cuda, run, simulate
-from test_cuda import check
+from harness import build_cuda, need_cuda, run, sample_text, simulate
+from test_cuda import train
 
 CONSUMER_GPUS = {86: "rtx3060", 89: "rtx4090", 120: "rtx5090"}
 
@@ -30,17 +30,19 @@ def warps_on_an_sm(architecture, threads, registers, shared_bytes):
 
 
 @pytest.mark.parametrize("architecture", [80, 86, 89, 90, 120])
-def test_spills_and_occupancy(note, architecture):
-    """On sm_120 the kernels of --atomic-dq, which are not the default, spill a few registers."""
+def test_spills_and_occupancy(tmp, note, architecture):
+    """On sm_120 one kernel of --atomic-dq, which is not the default, spills a few registers."""
     kernels = compile_ampere_kernels(architecture)
     spilling = [name for name, (stack, _) in kernels.items() if stack]
-    assert all(architecture == 120 and name.endswith("true>") for name in spilling), kernels
+    assert all(architecture == 120 and name.endswith("<64, true>") for name in spilling), kernels
     if architecture not in CONSUMER_GPUS:
         return
     warps = {}
     for head_size in (64, 128):
         options = f"--dry --counters --gpu {CONSUMER_GPUS[architecture]}"
-        report = check(options, f"--layers 1 -t 8 --heads 1 --channels {head_size}").err
+        report = train(
+            options, "-i", sample_text(tmp), f"-x 1 -t 8 --heads 1 --channels {head_size}"
+        ).err
         pattern = r"(flash_.*)\n.* threads=(\d+) shared_bytes=(\d+)"
         for name, threads, shared in re.findall(pattern, report):
             warps[name] = warps_on_an_sm(architecture, threads, kernels[name][1], shared)

@@ -61,6 +61,10 @@ static void check_ranges(Layout layout, Case c) {
             for (int64_t j = 0; j < layout.tokens; j++) {
                 right =
                     right && sees(queries[i], keys[j], &batch, c) == (j >= first[i] && j < end[i]);
+                const int places = (query_rank - key_rank + layout.ranks) % layout.ranks;
+                if (places > 0 && j >= first[i] && j < end[i]) {
+                    right = right && queries[i] - keys[j] >= layout_nearest_key(&layout, places);
+                }
             }
         }
         EXPECT(right, "layout %d, length %d, ranks %d and %d of %d", (int)layout.kind,

@@ -93,7 +93,9 @@ def test_a_resumed_run_keeps_its_layout(tmp, layout):
         ("-e d12 -t 256K --plan 1 --gpu rtx4090", "--cp 1 -z 0 -r 2"),
         ("-e qwen3-0.6b -t 32K --plan 1 --gpu rtx4090", "--cp 1 -z 0 -r 2"),
         ("-e d12 -t 1M -d 8M --plan 8 --gpu h100", "--cp 1 -z 0 -r 2"),
-        ("-e d12 -t 128K --plan 8 --gpu h100", "--cp 8 --cp-layout zigzag -z 0 -r 0"),
+        ("-e d12 -t 128K --plan 8 --gpu a100", "--cp 8 --cp-layout zigzag -z 0 -r 0"),
+        # On Hopper a ring leaves 8 of the 132 SMs to NCCL, which is over the 5% that is allowed.
+        ("-e d12 -t 128K --plan 8 --gpu h100", "--cp 8 --cp-scheme balanced -z 0 -r 0"),
     ],
 )
 def test_on_gpus(flags, expected):

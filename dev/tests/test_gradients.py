@@ -163,7 +163,7 @@ def test_bf16_error_does_not_grow_with_cp(note, scheme):
 DROPPED_RING_STEP = (
     "llmc/cp/cp.c",
     "    device_upload(on_device",
-    "if (step == 1) memcpy(end, first, n * sizeof *end);\ndevice_upload(on_device",
+    "if (step == 1) memcpy(first + n, first, n * sizeof *first);\ndevice_upload(on_device",
 )
 FAULTS = {
     "a dropped ring step": (*DROPPED_RING_STEP, 4, "--cp 4"),
@@ -191,6 +191,20 @@ FAULTS = {
     ),
     "a missing SP reduction": ("llmc/params.c", "(params->sp &&", "(0 &&", 2, "--tp 2 --sp"),
     "local RoPE positions": ("train_gpt_cp.cu", "? 0 : token %", "? 0 : i %", 2, "--cp 2"),
+    "another layer's mask": (
+        "train_gpt_cp.cu",
+        "gpt->weights.blocks[l].kind == LOCAL_LAYER",
+        "gpt->weights.blocks[1 - l].kind == LOCAL_LAYER",
+        2,
+        "--cp 2 --layer-pattern SL --window 500",
+    ),
+    "a step that a window still sees": (
+        "llmc/cp/cp.c",
+        "places) < mask->window",
+        "places) + 1 < mask->window",
+        4,
+        "--cp 4 -t 256 --layer-pattern SL --window 34",
+    ),
     "a window one too long": ("llmc/cp/layout.c", "window + 1", "window", 1, "--window 500"),
 }
 

@@ -74,9 +74,14 @@ def test_matches_pytorch(tmp, note, steps, model):
         f"--arch qwen2 {YARN}",
         f"--arch qwen3 --head-size 24 {YARN} {YARN_OPTIONS}",
         "--arch llama --head-size 8 --window 50",  # Mistral
+        "--arch llama --layers 3 --layer-pattern LS --window 50",  # Ministral
+        f"--arch llama --layers 4 --layer-pattern LLLN {YARN}",  # SmolLM3
+        "--arch llama --layers 3 --layer-pattern SNL --window 20 --doc-mask --eot 46",
+        "--arch qwen2 --layer-pattern LS --window 50",
+        "--arch qwen3 --layer-pattern SL --window 20 --doc-mask --eot 46",
     ],
 )
-def test_qwen_and_mistral_match_pytorch_under_tp(tmp, note, model):
+def test_other_families_match_pytorch_under_tp(tmp, note, model):
     flags = ["-i", str(sample_text(tmp)), *shlex.split(f"--heads 8 --kv-heads 4 -t 200 {model}")]
     write_reference(tmp / "torch", flags, 1)
     against = flags, "--cp 2 --tp 2 --sp --reference", tmp / "torch"
@@ -112,6 +117,8 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e3, "factor": 4.0, "low_freq_fac
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+LOCAL_THEN_GLOBAL = {"layer_types": ["sliding_attention", "full_attention"]}
+SMOLLM3 = GROUPED | {"pad_token_id": 1, "no_rope_layer_interval": 2}
 
 
 def random_model(folder, kind, **settings):
@@ -151,6 +158,11 @@ def exported(file, folder):
         ("mistral", GROUPED | {"sliding_window": None}),
         ("qwen2", GROUPED | {"sliding_window": 20, "rope_parameters": dict(YARN_ROPE)}),
         ("qwen2", GROUPED | QWEN_WINDOW | {"max_window_layers": 2}),
+        ("qwen2", GROUPED | QWEN_WINDOW | {"max_window_layers": 1}),
+        ("qwen3", GROUPED | QWEN_WINDOW | LOCAL_THEN_GLOBAL),
+        ("ministral", GROUPED | LOCAL_THEN_GLOBAL | {"sliding_window": 20, "head_dim": 8}),
+        ("smollm3", SMOLLM3 | {"num_hidden_layers": 5}),
+        ("smollm3", SMOLLM3 | QWEN_WINDOW | LOCAL_THEN_GLOBAL),
         ("qwen3", GROUPED | QWEN_WINDOW | {"max_window_layers": 0, "head_dim": 24}),
         (
             "qwen3",
@@ -183,6 +195,30 @@ def test_a_window_and_yarn_are_exported(tmp, arch):
     ids = torch.tensor(list(text.read_bytes()))
     correct = again(ids[None, :-1]).logits[0].argmax(-1) == ids[1:]
     assert read_log(tmp / "run", "val_accuracy") == [correct.sum().item() / 128]
+
+
+@pytest.mark.parametrize(
+    "kind, flags, becomes",
+    [
+        ("llama", "--layer-pattern SL --window 9", "ministral"),
+        ("llama", "--layer-pattern SN --window 9", "smollm3"),
+        ("mistral", "--layer-pattern LS --window 9", "ministral"),
+        ("qwen3", "--layer-pattern SL --window 9", "qwen3"),
+        ("smollm3", "--layer-pattern NS --window 9", "smollm3"),
+    ],
+)
+def test_a_new_pattern_is_exported(tmp, kind, flags, becomes):
+    model = random_model(tmp / "theirs", kind, **GROUPED, pad_token_id=None)
+    convert.import_model(str(tmp / "theirs"), tmp / "ours", None)
+    text = sample_text(tmp, 129).read_bytes()
+    (tmp / "ids.bin").write_bytes(struct.pack("<129H", *text))
+    data = "-i", tmp / "ids.bin", "-j", tmp / "ids.bin"
+    train("-e", tmp / "ours", *data, flags, "-x 0 -o", tmp / "run").succeeds()
+    again = exported(tmp / "run", tmp / "again")
+    loss = their_loss(again, text)
+    assert again.config.model_type == becomes
+    assert math.isclose(read_log(tmp / "run", "val_loss")[0], loss, rel_tol=1e-5)
+    assert not math.isclose(their_loss(model, text), loss, rel_tol=1e-4)
 
 
 def json_in(path):
@@ -306,7 +342,10 @@ def test_llmc_model(tmp, version, dtype):
     "kind, settings, phrase",
     [
         ("gemma", {}, "model_type = gemma"),
-        ("qwen2", QWEN_WINDOW | {"max_window_layers": 1}, "the same attention in every layer"),
+        ("smollm3", SMOLLM3 | QWEN_WINDOW, "a sliding window without RoPE"),
+        ("smollm3", SMOLLM3 | LOCAL_THEN_GLOBAL | {"sliding_window": 20}, "do not fit a smollm3"),
+        ("qwen2", LOCAL_THEN_GLOBAL, "sliding_window = None"),
+        ("starcoder2", LOCAL_THEN_GLOBAL | {"sliding_window": 20}, "do not fit a starcoder2"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("gpt2", {"activation_function": "relu"}, "activation_function = relu"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -330,7 +369,12 @@ def test_import_rejects(tmp, kind, settings, phrase):
 
 @pytest.mark.parametrize(
     "flags, phrase",
-    [("--arch gpt2 --kv-heads 1", "--kv-heads 1"), ("--arch gpt2 --window 9", "--window 9")],
+    [
+        ("--arch gpt2 --kv-heads 1", "--kv-heads 1"),
+        ("--arch gpt2 --window 9", "--window 9"),
+        ("--arch gpt --window 9 --layer-pattern SL", "a window in only some layers"),
+        ("--arch qwen3 --layer-pattern LN", "layers without RoPE, which no class"),
+    ],
 )
 def test_export_rejects(tmp, flags, phrase):
     train("-i", sample_text(tmp), SMALL, flags, "-x 0 -o", tmp).succeeds()

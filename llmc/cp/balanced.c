@@ -256,7 +256,8 @@ static Tokens balanced_load_batch(ContextParallel* cp, const int32_t* document_s
             mask->state = HOST_ALLOC(Exchange, 1);
         }
         Exchange* e = mask->state;
-        balanced_find_keys(e, &cp->layout, shards, (Mask){document_start, mask->window}, cp->ring->rank);
+        balanced_find_keys(e, &cp->layout, shards, (Mask){document_start, mask->window},
+                           cp->ring->rank);
         load_block(mask, 0, document_start, e->own, e->own);
         load_block(mask, 1, document_start, e->own, e->fetched);
         own = e->own;

@@ -77,11 +77,13 @@ void cp_allocate_lse(const ContextParallel* cp, CpLayer* layer, Arena* arena) {
     layer->lse = ALLOC(arena, PERSISTENT, float, cp->shape.queries * cp->shape.heads);
 }
 
-void load_block(CpMask* mask, int step, const int32_t* document_start, Tokens queries, Tokens keys) {
+void load_block(CpMask* mask, int step, const int32_t* document_start, Tokens queries,
+                Tokens keys) {
     const int64_t n = queries.count;
     int32_t* first = HOST_ALLOC(int32_t, 2 * n);
     int32_t* on_device = mask->range_arrays + 2 * n * step;
-    KeyRanges ranges = mask_key_ranges(first, first + n, (Mask){document_start, mask->window}, queries, keys);
+    KeyRanges ranges =
+        mask_key_ranges(first, first + n, (Mask){document_start, mask->window}, queries, keys);
     device_upload(on_device, first, 2 * n * (int64_t)sizeof(int32_t));
     ranges.first = on_device;
     ranges.end = on_device + n;

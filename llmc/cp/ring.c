@@ -36,14 +36,14 @@ static Transfer pass_kv(ContextParallel* cp, const CpLayer* layer, int step) {
     if (step == layer->mask->steps - 1) {
         return (Transfer){0};
     }
-    return comm_shift(cp->ring, places_after(layer, step), cp->passed.kv[(step + 1) % 2], cp->passed.kv[step % 2],
-                      cp->kv_count * (int64_t)sizeof(floatX));
+    return comm_shift(cp->ring, places_after(layer, step), cp->passed.kv[(step + 1) % 2],
+                      cp->passed.kv[step % 2], cp->kv_count * (int64_t)sizeof(floatX));
 }
 
 static void ring_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
     copy_kv_out(cp, cp->passed.kv[0], layer->qkv);
     for (int step = 0; step < layer->mask->steps; step++) {
-        const Transfer transfer = pass_kv(cp, layer, step);                   // send
+        const Transfer transfer = pass_kv(cp, layer, step);            // send
         block_forward(cp, out, layer, cp->passed.kv[step % 2], step);  // compute and merge
         comm_wait(transfer);                                           // wait
     }
@@ -76,8 +76,8 @@ static void ring_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout,
             add_rows(float_rows(dkv, width), float_rows(received, width), keys, width);
         }
         if (step > 0) {
-            dkv_transfer =
-                comm_shift(cp->ring, places_after(layer, step), received, dkv, cp->kv_count * (int64_t)sizeof(float));
+            dkv_transfer = comm_shift(cp->ring, places_after(layer, step), received, dkv,
+                                      cp->kv_count * (int64_t)sizeof(float));
         }
         comm_wait(kv_transfer);
     }

@@ -162,7 +162,8 @@ void ulysses_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, con
     scatter(cp, cp->exchanged.out, x_rows(dout, q_width(s)), OUT);
     scatter(cp, cp->exchanged.delta, float_rows(cp->delta, s->heads), DELTA);
 
-    layer->mask->scheme->backward(cp, cp->exchanged.dqkv, cp->exchanged.out, cp->exchanged.delta, layer);
+    layer->mask->scheme->backward(cp, cp->exchanged.dqkv, cp->exchanged.out, cp->exchanged.delta,
+                                  layer);
 
     const Rows result = x_rows(dqkv, qkv_width(s));
     if (!shares_kv_heads(cp)) {

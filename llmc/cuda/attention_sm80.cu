@@ -424,6 +424,12 @@ __global__ void query_stats_kernel(QueryStats* stats, Attention a, Span chunk) {
     }
 }
 
+// What a thread block of the dkv kernel loops over.
+struct DkvRange {
+    unsigned number;
+    Span keys, queries, heads;
+};
+
 // K stays in shared memory. At head size 64 so does V, because the registers are full. At 128 it is
 // shared memory that is full, so V passes through K's tile to the registers.
 template <int D>
@@ -437,7 +443,10 @@ struct Dkv {
         Tile<QUERIES, D> q, dout;
         QueryStats stats[QUERIES];
     } stages[2];
-    Tile<BLOCK_TOKENS, QUERIES> ds;  // dS^T, which is allocated only for --atomic-dq
+
+    // The rest is allocated only for --atomic-dq, whose loop has no registers for its range.
+    Tile<BLOCK_TOKENS, QUERIES> ds;  // dS^T
+    DkvRange range;
 };
 
 // dq[queries] += scale dS K. This sum is over all keys of the thread block, so every warp has
@@ -466,33 +475,17 @@ DEVICE void atomic_add_dq(Heads<float> dq, Span queries, float scale,
     }
 }
 
-template <int D, bool ATOMIC_DQ>
-__global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
-    flash_dkv_kernel(Attention a, Schedule schedule, Counters* counters,
-                     const QueryStats* all_stats, Span chunk) {
-    constexpr int ROWS = Dkv<D>::ROWS;
+// Adds the range's part of dK and dV. It takes every `stride`-th query as the start of a tile.
+template <int D, bool ATOMIC_DQ, int ROWS>
+DEVICE void dkv_loop(Accumulator<ROWS, D>& dk, Accumulator<ROWS, D>& dv, const Attention& a,
+                     const DkvRange& range, int stride, const QueryStats* all_stats, Span chunk) {
     constexpr int QUERIES = Dkv<D>::QUERIES;
     constexpr int BLOCK_SIZE = Dkv<D>::BLOCK_SIZE;
     auto& smem = shared_memory<Dkv<D>>();
-    const unsigned number = take_number(counters);
-    const BlockWork work(schedule, number, a.keys);
-    const Span keys = work.tokens;
-    const int kv_head = work.piece.head;
-    const Span heads = a.query_heads_of(kv_head);
-    const int stride = schedule.pieces * QUERIES;
-    Span queries = queries_of(a.ranges, keys, chunk);
-    queries.first += work.piece.index * QUERIES;
-    Accumulator<ROWS, D> dk;
-    Accumulator<ROWS, D> dv;
-    const auto write = [&] {
-        const BlockWork again(schedule, number, a.keys);
-        write_dkv(a, again.piece.head, again.warp_tokens(ROWS), dk, dv, a.scale,
-                  {counters, schedule, again.piece}, chunk);
-    };
-    if (queries.first >= queries.end) {
-        write();
-        return;
-    }
+    const Span& keys = range.keys;
+    const Span& queries = range.queries;
+    const Span& heads = range.heads;
+    const int kv_head = a.kv_head_of(heads.first);
 
     const auto load_to_smem = [&](Tile<BLOCK_TOKENS, D>& tile, Heads<const bf16> src) {
         tile.template load_async<BLOCK_SIZE>(src.head(kv_head), keys.first, keys.end);
@@ -541,7 +534,7 @@ __global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
         const Span seen_by_all = {stats[QUERIES - 1].visible.first,
                                   min(stats[0].visible.end, stats[QUERIES - 1].visible.end)};
         if (!seen_by_all.contains_all(keys.first, BLOCK_TOKENS)) {
-            const int key = opaque(work.warp_tokens(ROWS).first + lane_row(0));
+            const int key = opaque(keys.first + ROWS * warp_id() + lane_row(0));
             p.for_each([&](float& x, int r, int c) {
                 x = stats[lane_col(c)].visible.contains(key + 8 * r) ? x : 0;
             });
@@ -562,7 +555,33 @@ __global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
         head = next_head;
         query = next_query;
     }
-    write();
+}
+
+template <int D, bool ATOMIC_DQ>
+__global__ void __launch_bounds__(Dkv<D>::BLOCK_SIZE)
+    flash_dkv_kernel(Attention a, Schedule schedule, Counters* counters,
+                     const QueryStats* all_stats, Span chunk) {
+    constexpr int ROWS = Dkv<D>::ROWS;
+    constexpr int QUERIES = Dkv<D>::QUERIES;
+    const unsigned number = take_number(counters);
+    const BlockWork work(schedule, number, a.keys);
+    DkvRange in_registers = {number, work.tokens, queries_of(a.ranges, work.tokens, chunk),
+                             a.query_heads_of(work.piece.head)};
+    in_registers.queries.first += work.piece.index * QUERIES;
+    DkvRange& range = ATOMIC_DQ ? shared_memory<Dkv<D>>().range : in_registers;
+    if constexpr (ATOMIC_DQ) {
+        range = in_registers;  // every thread stores the same
+        __syncthreads();
+    }
+
+    Accumulator<ROWS, D> dk;
+    Accumulator<ROWS, D> dv;
+    if (range.queries.first < range.queries.end) {
+        dkv_loop<D, ATOMIC_DQ>(dk, dv, a, range, schedule.pieces * QUERIES, all_stats, chunk);
+    }
+    const BlockWork again(schedule, range.number, a.keys);
+    write_dkv(a, again.piece.head, again.warp_tokens(ROWS), dk, dv, a.scale,
+              {counters, schedule, again.piece}, chunk);
 }
 
 template <int D>

@@ -43,15 +43,19 @@ static Error check_pattern(const ModelConfig* m) {
     }
     if (pattern[strspn(pattern, "SLN")]) {
         return text_format("--layer-pattern takes the letters S (sliding window), L (global) and N "
-                           "(global without positions), such as SSSL, not '%s'", pattern);
+                           "(global without positions), such as SSSL, not '%s'",
+                           pattern);
     }
     if ((int64_t)strlen(pattern) > m->layers) {
         return text_format("--layer-pattern %s has more letters than the model's %ld layers; "
-                           "shorten it, or use --layers %zu", pattern, m->layers, strlen(pattern));
+                           "shorten it, or use --layers %zu",
+                           pattern, m->layers, strlen(pattern));
     }
     if (m->has.learned_positions && strchr(pattern, GLOBAL_WITHOUT_ROPE)) {
-        return text_format("--layer-pattern %s has a layer without positions, but gpt2 adds them to "
-                           "the input of all layers; use L for N, or another --arch", pattern);
+        return text_format(
+            "--layer-pattern %s has a layer without positions, but gpt2 adds them to "
+            "the input of all layers; use L for N, or another --arch",
+            pattern);
     }
     return NULL;
 }
@@ -183,7 +187,8 @@ Error config_check_unused(const Config* c) {
     }
     if (options_given(c, "layer-pattern") && strchr(m->layer_pattern, LOCAL_LAYER) && !m->window &&
         !options_given(c, "window")) {
-        return text_format("the S in --layer-pattern %s needs a --window, such as 1K", m->layer_pattern);
+        return text_format("the S in --layer-pattern %s needs a --window, such as 1K",
+                           m->layer_pattern);
     }
     for (int i = 0; i < COUNT(rules); i++) {
         if (options_given(c, rules[i].flag) && !rules[i].applies) {

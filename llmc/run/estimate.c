@@ -167,8 +167,8 @@ void estimator_free(Estimator* e) {
 enum { MAX_SAMPLED = 16 };
 
 // The tiles of one rank in one step of a ring, for a mean sequence of a micro-batch.
-static double count_block(const Estimator* e, const Layout* layout, int64_t window, int64_t micro_batch, int rank,
-                          int step) {
+static double count_block(const Estimator* e, const Layout* layout, int64_t window,
+                          int64_t micro_batch, int rank, int step) {
     const Tokens queries = layout_tokens_of(layout, rank);
     const Tokens keys = layout_tokens_of(layout, (rank - step + layout->ranks) % layout->ranks);
     int64_t tiles = 0;
@@ -180,7 +180,8 @@ static double count_block(const Estimator* e, const Layout* layout, int64_t wind
 }
 
 // `layout` is for one sequence, and has its table. The ranks that are counted are spread evenly.
-static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int64_t window, int64_t micro_batch) {
+static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int64_t window,
+                                  int64_t micro_batch) {
     const int sampled = (int)min64(layout->ranks, MAX_SAMPLED);
     double totals[MAX_SAMPLED] = {0};
     Balance balance = {.sent = 1};
@@ -202,7 +203,8 @@ static Balance count_fixed_layout(const Estimator* e, const Layout* layout, int6
 static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t micro_batch) {
     int32_t* document_start = HOST_ALLOC(int32_t, layout->sequences * layout->length);
     for (int64_t s = 0; s < layout->sequences; s++) {
-        const Batch example = e->examples[micro_batch * e->micro_batch_size + s % e->micro_batch_size];
+        const Batch example =
+            e->examples[micro_batch * e->micro_batch_size + s % e->micro_batch_size];
         const int32_t first = (int32_t)(s * layout->length);
         for (int64_t i = 0; i < layout->length; i++) {
             document_start[first + i] = first + example.document_start[i];
@@ -214,7 +216,7 @@ static int32_t* join_examples(const Estimator* e, const Layout* layout, int64_t 
 // A scheme's own layout depends on the whole micro-batch. Of a huge one, only the sequences in the
 // first 1M tokens are counted.
 static Balance count_own_layout(const Estimator* e, const CpScheme* scheme, Layout layout,
- int64_t window, int64_t micro_batch) {
+                                int64_t window, int64_t micro_batch) {
     layout.sequences = min64(e->config->data.batch, ceil_div(1 << 20, layout.length));
     layout.tokens *= layout.sequences;
     int32_t* document_start = join_examples(e, &layout, micro_batch);
@@ -222,7 +224,8 @@ static Balance count_own_layout(const Estimator* e, const CpScheme* scheme, Layo
     const bool is_all_local = count_layers(model, LOCAL_LAYER) == model->layers;
     const Mask widest = {document_start, is_all_local ? window : 0};
     const Passes passes = {e->config->x_bytes, !e->config->eval};
-    const SchemeWork work = scheme->count_work(&layout, widest, (Mask){document_start, window}, passes);
+    const SchemeWork work =
+        scheme->count_work(&layout, widest, (Mask){document_start, window}, passes);
     free(document_start);
     const double tiles = (double)work.tiles / (double)layout.sequences;
     return (Balance){.sent = work.share_sent, .busiest = tiles, .lockstep = tiles};
@@ -237,8 +240,8 @@ static Balance count_balance(Estimator* e, Layout layout, int64_t window, const 
         e->table = layout.table;
     }
     for (int64_t i = 0; i < e->micro_batches; i++) {
-        const Balance one =
-            chooser ? count_own_layout(e, chooser, layout, window, i) : count_fixed_layout(e, &layout, window, i);
+        const Balance one = chooser ? count_own_layout(e, chooser, layout, window, i)
+                                    : count_fixed_layout(e, &layout, window, i);
         mean.sent += one.sent / (double)e->micro_batches;
         mean.busiest += one.busiest / (double)e->micro_batches;
         mean.lockstep += one.lockstep / (double)e->micro_batches;
@@ -253,7 +256,8 @@ static Balance balance_of(Estimator* e, Layout layout, int64_t window, const CpS
     for (int i = 0; i < e->balance_count; i++) {
         const Layout* other = &e->balances[i].layout;
         if (other->kind == layout.kind && other->ranks == layout.ranks &&
-            other->length == layout.length && e->balances[i].window == window && e->balances[i].chooser == chooser) {
+            other->length == layout.length && e->balances[i].window == window &&
+            e->balances[i].chooser == chooser) {
             return e->balances[i];
         }
     }
@@ -418,12 +422,13 @@ Plan estimate(Estimator* e, const ParallelConfig* layout) {
         int64_t sent = size.ulysses_bytes * c.model.layers;
         for (MaskSize* mask = size.masks; mask < size.masks + size.mask_count; mask++) {
             const Balance balance = balance_of(e, size.layout, mask->window, scheme);
-            const double slowest = (mask->in_lockstep ? balance.lockstep : balance.busiest) * size.heads;
+            const double slowest =
+                (mask->in_lockstep ? balance.lockstep : balance.busiest) * size.heads;
             mask->ring_bytes = llround((double)mask->ring_bytes * balance.sent);
             tiles += (double)mask->layers * slowest;
             sent += mask->layers * mask->ring_bytes;
-            attention += (double)mask->layers *
-                         attention_seconds(e, &mesh.ring, &size, mask, slowest * (double)c.data.batch);
+            attention += (double)mask->layers * attention_seconds(e, &mesh.ring, &size, mask,
+                                                                  slowest * (double)c.data.batch);
         }
         const double micro_batch = micro_batch_seconds(m, &c, &mesh, &size, attention);
         const double seconds =

@@ -15,8 +15,8 @@ typedef struct {
     int64_t host_bytes;                           // in pinned memory
     int64_t block_parameters, block_saved_bytes;  // of one block, on this TP rank
     Layout layout;
-    int heads;                          // that this rank computes attention for
-    int64_t ulysses_bytes;  // sent for each layer and micro-batch
+    int heads;                  // that this rank computes attention for
+    int64_t ulysses_bytes;      // sent for each layer and micro-batch
     MaskSize masks[MAX_MASKS];  // the widest comes first
     int mask_count;
 } ModelSize;

@@ -101,8 +101,7 @@ Error options_match_shape(const Config* config, const json_t* source) {
         if (is_from_source && !is_enlarged) {
             return text_format("-e %s has --%s %s, but the run in %s has %s; leave -e out to "
                                "continue that run, or choose another -o",
-                               config->source, d.flag->name, d.stored, config->output.dir,
-                               d.ours);
+                               config->source, d.flag->name, d.stored, config->output.dir, d.ours);
         }
     }
     return NULL;
