@@ -80,6 +80,9 @@ static const Saved SAVED_WITHOUT_BACKWARD =
                {false, false,    false, false,     false,  false,        false};
 // clang-format on
 
+// The memory is laid out anew for a sample, so the KV cache takes the place of the activations.
+typedef enum { FOR_BATCHES, FOR_A_SAMPLE } Use;
+
 // Sums over a step.
 typedef struct {
     double loss, grad_squares;
@@ -113,6 +116,7 @@ typedef struct {
     const DataConfig* data;
     Mesh* mesh;
     Saved saved;
+    bool sp;  // a single token cannot be sharded, so decoding turns SP off
     Params params;
     Weights weights;
     Activations acts;
@@ -124,10 +128,11 @@ typedef struct {
     NormShape norm;
     double rope_scale;  // YaRN multiplies Q and K by it
 
-    char* memory;              // the one device allocation
-    int64_t persistent_bytes;  // at its start; the rest is for the temporary buffers
-    char* pinned_memory;       // the one allocation on the host, for --offload
-    int64_t x_bytes;           // the size of floatX; --plan may count with another build's
+    char* memory;                 // the one device allocation
+    int64_t persistent_bytes[2];  // at its start, for each Use; the rest is for temporary buffers
+    int64_t context;              // the tokens that the KV cache holds
+    char* pinned_memory;          // the one allocation on the host, for --offload
+    int64_t x_bytes;              // the size of floatX; --plan may count with another build's
     ModelSize size;
     Batch batch;             // the whole micro-batch, on the host
     double attention_flops;  // of this rank in this step
@@ -148,7 +153,7 @@ typedef struct {
 static const floatX* tp_reduce(const GPT* gpt, floatX* partial) {
     Group* tp = &gpt->mesh->tp;
     const int64_t count = gpt->norm.tokens * gpt->C;
-    if (!gpt->parallel->sp) {
+    if (!gpt->sp) {
         comm_wait(comm_all_reduce(tp, partial, count, DTYPE_X));
         return partial;
     }
@@ -160,7 +165,7 @@ static const floatX* tp_reduce(const GPT* gpt, floatX* partial) {
 static const floatX* tp_gather(const GPT* gpt, floatX* buffer, const floatX* shard) {
     Group* tp = &gpt->mesh->tp;
     const int64_t count = gpt->norm.tokens * gpt->C;
-    if (!gpt->parallel->sp) {
+    if (!gpt->sp) {
         return shard;
     }
     device_copy(buffer + tp->rank * count, shard, count * (int64_t)sizeof(floatX));
@@ -634,7 +639,7 @@ static void allocate_block(const GPT* gpt, BlockActivations* a, bool own, Arena*
 
 // With --offload, the even blocks save into the buffers of block 0, and the odd ones into those of
 // block 1. The last two blocks stay there until the backward pass, and the others go to the host.
-static void allocate_blocks(GPT* gpt, Arena* arena) {
+static void allocate_blocks(GPT* gpt, Use use, Arena* arena) {
     const int64_t layers = gpt->config->layers;
     const int64_t q_count = gpt->N * q_width(&gpt->cp.projected);
     const bool offloads = gpt->parallel->offload != OFFLOAD_NONE;
@@ -662,13 +667,20 @@ static void allocate_blocks(GPT* gpt, Arena* arena) {
         const int64_t host_bytes = offloads && l < layers - 2 ? offload->saved_bytes : 0;
         offload->blocks[l].saved = (char*)blocks[l].attention_norm.residual;  // which comes first
         offload->blocks[l].saved_on_host = ALLOC(arena, ON_HOST, char, host_bytes);
+        if (use == FOR_A_SAMPLE) {
+            cp_allocate_layer_cache(&gpt->cp, &blocks[l].attention, arena);
+        }
     }
 }
 
 // Divides the memory into all the buffers of a run, for micro-batches of this shape. While there is
 // no memory yet, it only counts. Returns the arena, for its sizes.
-static Arena lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
+static Arena lay_out_memory(GPT* gpt, Use use, int64_t sequences, int64_t length) {
     const ParallelConfig* p = gpt->parallel;
+    const bool trains = gpt->params.training && use == FOR_BATCHES;
+    gpt->saved = trains ? SAVED_AT_LEVEL[p->recompute] : SAVED_WITHOUT_BACKWARD;
+    gpt->sp = p->sp;
+    cp_free(&gpt->cp);
     const int sp = p->sp ? (int)p->tp : 1;
     const LayoutKind kind = parallel_layout_kind(p);
     gpt->cp.layout =
@@ -685,8 +697,8 @@ static Arena lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     const int64_t C = gpt->C;
     const int64_t Q = q_width(&gpt->cp.projected);
     const int64_t rope_size = gpt->config->has.learned_positions ? 0 : gpt->config->head_size;
-    char* temporary = gpt->memory ? gpt->memory + gpt->persistent_bytes : NULL;
-    const int skipped = gpt->params.training ? 0 : BACKWARD | UPDATE;
+    char* temporary = gpt->memory ? gpt->memory + gpt->persistent_bytes[use] : NULL;
+    const int skipped = trains ? 0 : BACKWARD | UPDATE;
     Arena memory = {gpt->memory, temporary, gpt->pinned_memory, gpt->x_bytes, skipped};
     Arena* arena = &memory;
     Activations* a = &gpt->acts;
@@ -714,16 +726,19 @@ static Arena lay_out_memory(GPT* gpt, int64_t sequences, int64_t length) {
     a->dattended = ALLOC_X(arena, BACKWARD, N * Q);
     a->dqkv = ALLOC_X(arena, BACKWARD, N * qkv_width(&gpt->cp.projected));
     cp_allocate(&gpt->cp, arena);
+    if (use == FOR_A_SAMPLE) {
+        cp_allocate_cache(&gpt->cp, gpt->context, (int)p->ulysses * sp, arena);
+    }
 
     a->dgathered = ALLOC_X(arena, LAYERS_BACKWARD, p->sp ? N * C : 0);
     a->dheads = ALLOC_X(arena, LAYERS_BACKWARD, gpt->config->has.qk_norm ? N * Q : 0);
     a->dhidden = ALLOC_X(arena, LAYERS_BACKWARD, gpt->mlp_chunk * gpt->F);
     a->branch = ALLOC_X(arena, LAYERS, N * C);
-    allocate_blocks(gpt, arena);
+    allocate_blocks(gpt, use, arena);
 
     // These go from the layers through the loss, and back.
     allocate_norm_input(gpt, &a->final_norm, arena, LAYERS | LOSS);
-    a->dx = ALLOC_X(arena, LOSS | LAYERS_BACKWARD, gpt->params.training ? N * C : 0);
+    a->dx = ALLOC_X(arena, LOSS | LAYERS_BACKWARD, trains ? N * C : 0);
     return memory;
 }
 
@@ -740,6 +755,16 @@ static double flops_per_token(const GPT* gpt) {
     return flops;
 }
 
+// The allocation must be large enough for each use.
+static void count_memory(GPT* gpt, Use use, int64_t sequences, int64_t length) {
+    const Arena arena = lay_out_memory(gpt, use, sequences, length);
+    ModelSize* size = &gpt->size;
+    gpt->persistent_bytes[use] = arena_used(&arena, PERSISTENT);
+    const int64_t bytes = gpt->persistent_bytes[use] + arena_used(&arena, ANY_PHASE);
+    size->activation_bytes = max64(size->activation_bytes, bytes - size->parameter_bytes);
+    size->host_bytes = max64(size->host_bytes, arena_used(&arena, ON_HOST));
+}
+
 // Computes every shape and size, but allocates nothing on the device. That is how --plan is exact.
 static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     const ModelConfig* c = &config->model;
@@ -753,13 +778,14 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->data = &config->data;
     gpt->mesh = mesh;
     gpt->x_bytes = config->x_bytes;
-    gpt->saved = config->eval ? SAVED_WITHOUT_BACKWARD : SAVED_AT_LEVEL[p->recompute];
+    gpt->context = config->sample.context;
     gpt->params = params;
     gpt->C = c->channels;
     gpt->norm = norm;
     gpt->cp.scheme = parallel_scheme(p);
     gpt->cp.ring = &mesh->ring;
     gpt->cp.ulysses = &mesh->ulysses;
+    gpt->cp.replicas = &mesh->replicas;
     gpt->cp.projected.heads = (int)(c->heads / p->tp);
     gpt->cp.projected.kv_heads = (int)(c->kv_heads / p->tp);
     gpt->cp.projected.head_size = (int)c->head_size;
@@ -773,11 +799,12 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->offload.blocks = HOST_ALLOC(OffloadBlock, c->layers);
     add_weights(gpt);
 
-    const Arena arena = lay_out_memory(gpt, config->data.batch, config->data.seq_len);
-    gpt->persistent_bytes = arena_used(&arena, PERSISTENT);
-    gpt->size.activation_bytes =
-        gpt->persistent_bytes - gpt->size.parameter_bytes + arena_used(&arena, ANY_PHASE);
-    gpt->size.host_bytes = arena_used(&arena, ON_HOST);
+    if (gpt->context > 0) {
+        count_memory(gpt, FOR_A_SAMPLE, 1, gpt->context);
+        const int64_t layer_cache = gpt->cp.decoder.capacity * kv_width(&gpt->cp.shape);
+        gpt->size.cache_bytes = c->layers * layer_cache * gpt->x_bytes;
+    }
+    count_memory(gpt, FOR_BATCHES, config->data.batch, config->data.seq_len);
     gpt->size.block_saved_bytes = gpt->offload.saved_bytes;
     gpt->size.block_parameters = gpt->offload.blocks->bucket->size;
     gpt->size.parameters = params_count(&gpt->params);
@@ -813,54 +840,17 @@ static ModelSize gpt_measure(const Config* config, Mesh* mesh) {
 }
 
 // The shape must not be larger than the one that the model was created for.
-static void gpt_set_batch_shape(GPT* gpt, int64_t sequences, int64_t length) {
-    cp_free(&gpt->cp);
+static void gpt_set_batch_shape(GPT* gpt, Use use, int64_t sequences, int64_t length) {
     batch_free(&gpt->batch);
-    lay_out_memory(gpt, sequences, length);
+    lay_out_memory(gpt, use, sequences, length);
     gpt->batch = batch_create(sequences, gpt->cp.layout.length);
 }
 
-// RoPE rotates pair i of each head by position x frequency i. A model fails past the length that it
-// was trained at, because its low frequencies reach angles that it has never seen. So each way to
-// extend the context lowers frequencies:
-//
-//   --rope-theta            lowers them more, the lower they are
-//   --rope-scaling linear   divides all of them by the factor
-//   --rope-scaling llama3   divides those that make less than one turn in --rope-length, keeps
-//                           those that make four turns or more, and interpolates between the two
-//   --rope-scaling yarn     does the same between other limits, and scales Q and K up, which keeps
-//                           attention as sharp over more keys (Peng et al., 2023)
-static double unscaled_share(const ModelConfig* c, int64_t pair, double frequency) {
-    const double length = (double)c->rope_length / (2 * M_PI);  // a frequency of 1 turns this often
-    if (c->rope_scaling == ROPE_SCALING_LLAMA3) {
-        return fmin(1, fmax(0, (frequency * length - 1) / 3));
-    }
-    if (c->rope_scaling != ROPE_SCALING_YARN) {
-        return 0;
-    }
-    // The pairs that make beta_fast and beta_slow turns.
-    const double size = (double)c->head_size;
-    const double fast = size / 2 * log(length / c->yarn_beta_fast) / log(c->rope_theta);
-    const double slow = size / 2 * log(length / c->yarn_beta_slow) / log(c->rope_theta);
-    const double low = fmax(c->yarn_truncate ? floor(fast) : fast, 0);
-    const double high = fmin(c->yarn_truncate ? ceil(slow) : slow, size - 1);
-    const double width = high == low ? 1e-3 : high - low;
-    return 1 - fmin(1, fmax(0, ((double)pair - low) / width));
-}
-
 static void set_up_rope(GPT* gpt) {
-    const ModelConfig* c = gpt->config;
-    const int64_t pairs = c->head_size / 2;
     double frequencies[MAX_HEAD_SIZE / 2];
-    for (int64_t i = 0; i < pairs; i++) {
-        const double unscaled = pow(c->rope_theta, -(double)i / (double)pairs);
-        const double kept = unscaled_share(c, i, unscaled);
-        frequencies[i] = kept * unscaled + (1 - kept) * unscaled / c->rope_factor;
-    }
-    const double yarn_scale =
-        c->yarn_attention_factor > 0 ? c->yarn_attention_factor : 1 + 0.1 * log(c->rope_factor);
-    gpt->rope_scale = c->rope_scaling == ROPE_SCALING_YARN ? yarn_scale : 1;
-    device_upload(gpt->acts.rope_frequencies, frequencies, pairs * (int64_t)sizeof(double));
+    gpt->rope_scale = rope_frequencies(frequencies, gpt->config);
+    device_upload(gpt->acts.rope_frequencies, frequencies,
+                  gpt->config->head_size / 2 * (int64_t)sizeof(double));
 }
 
 // All of a run's memory for tensors is allocated here, once.
@@ -872,7 +862,7 @@ static void gpt_allocate(GPT* gpt, const Config* config, const Machine* machine)
     }
     gpt->memory = (char*)device_alloc(bytes);
     device_fill(gpt->memory, 0xff, bytes);  // NaN, so that a read of unwritten memory shows
-    gpt_set_batch_shape(gpt, config->data.batch, config->data.seq_len);
+    gpt_set_batch_shape(gpt, FOR_BATCHES, config->data.batch, config->data.seq_len);
     if (!gpt->config->has.learned_positions) {
         set_up_rope(gpt);
     }
@@ -1001,6 +991,38 @@ static void update_weights(Run* run, GPT* gpt) {
     trace_phase(NULL);
 }
 
+// Runs the prompt through the model, which fills the KV cache. Returns the logits of its last token
+// on the CP rank that has that token, and NULL on the others.
+static inline const floatX* prefill(GPT* gpt, Sampler* sampler) {
+    const int64_t length = sampler_start_prefill(sampler);
+    gpt_set_batch_shape(gpt, FOR_A_SAMPLE, 1, length);
+    sampler_fill(&gpt->batch, sampler);
+    upload_batch(gpt, false);
+    const floatX* hidden = gpt_forward(gpt);
+    cp_begin_decoding(&gpt->cp, length);
+    for (int64_t i = 0; i < gpt->N; i++) {
+        if (gpt->cp.my_tokens[i] == length - 1) {
+            linear_forward(gpt, gpt->acts.logits, hidden + i * gpt->C, gpt->weights.head, 1);
+            return gpt->acts.logits;
+        }
+    }
+    return NULL;
+}
+
+// Returns the logits of the newest token. It is the same forward pass, of one token on every rank.
+static inline const floatX* decode(GPT* gpt, const Sampler* sampler) {
+    const int32_t token = (int32_t)(sampler->count - 1 - sampler->first);
+    const int32_t document_start = (int32_t)(sampler->document - sampler->first);
+    const int32_t position = gpt->data->doc_positions ? token - document_start : token;
+    gpt->N = gpt->norm.tokens = 1;
+    gpt->sp = false;
+    cp_load_token(&gpt->cp, token, document_start);
+    device_upload(gpt->acts.inputs, &sampler->tokens[sampler->count - 1], sizeof(int32_t));
+    device_upload(gpt->acts.positions, &position, sizeof position);
+    linear_forward(gpt, gpt->acts.logits, gpt_forward(gpt), gpt->weights.head, 1);
+    return gpt->acts.logits;
+}
+
 #ifndef TESTING  // test_gpt_cp.cu includes this file, and has its own main
 
 static void train_step(Run* run, GPT* gpt) {
@@ -1081,32 +1103,18 @@ static void validate(Run* run, GPT* gpt) {
     }
 }
 
-// There is no KV cache: each new token takes a forward pass over the whole sample so far.
 static void sample(Run* run, GPT* gpt) {
-    const DataConfig* data = &run->config.data;
-    const Layer head = gpt->weights.head;
     Sampler* sampler = &run->sampler;
     sampler_begin(sampler, run->step);
-    const int64_t context = min64(data->seq_len, sampler->end);
-
-    gpt_set_batch_shape(gpt, 1, context);
-    progress_begin("sample", run->step, run->config.sample.length);
     while (sampler->count < sampler->end && !stop_is_requested()) {
-        const int64_t last = sampler_fill(&gpt->batch, sampler, context);
-        upload_batch(gpt, false);
-        const floatX* hidden = gpt_forward(gpt);
-
-        const floatX* logits = NULL;  // only the CP rank that has the last token computes them
-        for (int64_t i = 0; i < gpt->N; i++) {
-            if (gpt->cp.my_tokens[i] == last) {
-                linear_forward(gpt, gpt->acts.logits, hidden + i * gpt->C, head, 1);
-                logits = gpt->acts.logits;
-            }
-        }
-        sampler_choose(sampler, logits, head.weight->owned);
+        const bool prefills = sampler_needs_prefill(sampler);
+        const floatX* logits = prefills ? prefill(gpt, sampler) : decode(gpt, sampler);
+        sampler_choose(sampler, logits, gpt->weights.head.weight->owned);
     }
+    device_wait();
+    trace_flush();
     report_sample(run);
-    gpt_set_batch_shape(gpt, data->batch, data->seq_len);
+    gpt_set_batch_shape(gpt, FOR_BATCHES, gpt->data->batch, gpt->data->seq_len);
 }
 
 // The save comes first, so that a failure in validation or sampling cannot lose a step.

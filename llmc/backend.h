@@ -177,6 +177,23 @@ void attention_backward(floatX* dqkv, float* partial_dq, float* dkv, const float
                         const float* delta, const float* lse, const floatX* qkv,
                         const KeyBlock* block, const AttentionShape* shape);
 
+// Decoding has a single query. Its partial result for one head and some of the keys is a row of
+// floats: the output, the log-sum-exp, and padding. Without keys they are 0 and -inf.
+static inline int64_t partial_width(int head_size) {
+    return head_size + 8;
+}
+
+// Cuts the keys into at most DECODE_SPLITS splits, and returns their number. partials is (splits,
+// heads, partial_width). q is (heads, head_size), and kv is (keys, kv_width).
+enum { DECODE_SPLITS = 64 };
+int attention_decode(float* partials, const floatX* q, const floatX* kv, int64_t keys,
+                     const AttentionShape* shape);
+
+// merged (heads, partial_width) = `count` such results, which are `pitch` floats apart, merged as
+// attention_forward merges its blocks.
+void attention_merge(float* merged, const float* partials, int count, int64_t pitch, int heads,
+                     int head_size);
+
 // The FLOPs for one query, key and head: two matmuls forward, and five backward.
 static inline double attention_flops(int64_t head_size, bool backward) {
     return (backward ? 10.0 : 4.0) * (double)head_size;

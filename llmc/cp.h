@@ -9,6 +9,7 @@
 //   cp/megatron.c  the blocks of K and V are all-gathered instead
 //   cp/balanced.c  the layout fits the mask, and a rank fetches only the keys that it sees
 //   cp/ulysses.c   an all-to-all exchanges tokens for heads, around any of those three
+//   cp/decode.c    generating a token, with a KV cache that is sharded like the sequence
 //   cp/schemes.c   the table of the schemes
 //   cp/cp.c        what the schemes share: their buffers and the micro-batch
 #pragma once
@@ -34,6 +35,7 @@ typedef struct {
 } Mask;
 
 // A query sees the tokens from this one up to itself. It never decreases from query to query.
+int64_t earliest_key(int64_t query, int64_t document_start, int64_t window);
 int64_t mask_earliest_key(Mask mask, int64_t query);
 
 // Pads the sequences so that each rank's tokens can be cut into `shards` equal parts.
@@ -83,6 +85,8 @@ typedef struct {
     // cp_load_batch sets these, on the host.
     KeyBlock* blocks;  // (steps): the keys of each step, except for where they are
     void* state;       // the scheme's own
+
+    int64_t first_cached;  // cp_load_token sets it: the first row of the cache that the token sees
 } CpMask;
 
 // What one layer's attention saves for its backward pass. A row of QKV is as in backend.h. Without
@@ -91,8 +95,17 @@ typedef struct {
     floatX* projected;  // QKV as the model writes it: this rank's tokens, with all heads
     floatX* qkv;        // QKV as attention reads it: the ring rank's tokens, with this rank's heads
     float* lse;         // the log-sum-exp of each query's scores, for each head of `qkv`
+    floatX* cache;      // (decoder.capacity, kv_width) while sampling, and else NULL
     const CpMask* mask;
 } CpLayer;
+
+// What the layers' KV caches have in common.
+typedef struct {
+    int64_t capacity, count;  // in tokens
+    int32_t* tokens;          // on the host, ascending; NULL until the prompt is in the cache
+    bool appends;             // the last of them is the new token
+    float *splits, *slots;    // partial results: of this rank's keys, and of each rank
+} Decoder;
 
 typedef struct ContextParallel ContextParallel;
 
@@ -161,7 +174,7 @@ extern const CpScheme local_attention;      // any scheme becomes this on a ring
 struct ContextParallel {
     // The model sets these.
     const CpScheme* scheme;
-    Group *ring, *ulysses;
+    Group *ring, *ulysses, *replicas;
     AttentionShape projected;  // of this rank's tokens, before Ulysses divides the heads
     Layout layout;
     CpMask masks[MAX_MASKS];  // the widest comes first
@@ -191,8 +204,11 @@ struct ContextParallel {
         float *delta, *dkv;  // delta for this rank's heads, and dKV for this rank's tokens
     } exchanged;             // ulysses.c
 
-    // cp_load_batch sets this, on the host.
+    // cp_load_batch sets these, on the host.
+    Tokens ring_tokens;
     const int32_t* my_tokens;  // this rank's shard of the ring rank's tokens
+
+    Decoder decoder;
 };
 
 // Adds a mask, unless no layer has it.
@@ -227,6 +243,14 @@ void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer
 void cp_attention_backward(ContextParallel* cp, floatX* dqkv, const floatX* dout, const floatX* out,
                            const CpLayer* layer);
 
+// To sample, the model allocates a cache for `context` tokens, and runs the prompt forward as one
+// sequence. `shards` is as for layout_make. After cp_begin_decoding, a forward pass is of one
+// token, whose position cp_load_token gives. That lasts until cp_free.
+void cp_allocate_cache(ContextParallel* cp, int64_t context, int shards, Arena* arena);
+void cp_allocate_layer_cache(const ContextParallel* cp, CpLayer* layer, Arena* arena);
+void cp_begin_decoding(ContextParallel* cp, int64_t prompt);
+void cp_load_token(ContextParallel* cp, int32_t token, int32_t document_start);
+
 // What a plan needs to know of the layers that have one mask.
 typedef struct {
     int64_t window, layers;
@@ -245,6 +269,10 @@ int64_t ulysses_bytes_sent(const ContextParallel* cp, Passes passes, int scatter
 // ---------------------------------------------------------------------------------------------
 // Between the files of cp/
 
+void decode_attention(ContextParallel* cp, floatX* out, const CpLayer* layer);
+
+Range ulysses_query_heads(const ContextParallel* cp, int rank);
+Range ulysses_kv_heads(const ContextParallel* cp, int rank);
 AttentionShape ulysses_shape(const ContextParallel* cp);
 void ulysses_allocate(ContextParallel* cp, Arena* arena);
 void ulysses_scatter_qkv(ContextParallel* cp, const CpLayer* layer);

@@ -12,6 +12,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,9 @@ from runs import LAYOUTS, ROOT, measure, random_text, train
 K = 1024
 MODELS = {"tiny": (2, 128, 2, 256), "d12": (12, 768, 12, 50257)}
 STEPS = [("tiny", 4 * K), ("tiny", 16 * K), ("tiny", 128 * K), ("d12", K)]
+SMOLLM2 = {"layers": 30, "channels": 576, "heads": 9, "kv-heads": 3, "hidden": 1536, "vocab": 49152}
+SMOLLM2_FLAGS = " ".join(["--arch llama", *(f"--{flag} {size}" for flag, size in SMOLLM2.items())])
+SMOLLM2_WEIGHTS = 134_515_008
 NOISY = 1.15  # a ratio whose largest value is over this times its smallest decides nothing
 AVX2_LIMITS = ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"]
 
@@ -105,11 +109,13 @@ class Bench:
         """Its two figures and its peak resident memory; the figures are NaN if it cannot run."""
         if not self.has_peer:
             return [math.nan] * 2, math.nan
-        script = str(Path(__file__).with_name("peer.py"))
-        words = [self.args.python, script, json.dumps([kind, self.args.device, *job])]
+        return self.run_script("peer.py", kind, self.args.device, *job)
+
+    def run_script(self, name: str, *job: object) -> tuple[Figures, float]:
+        words = [self.args.python, str(Path(__file__).with_name(name)), json.dumps(job)]
         output, resident = measure(words)
         if isinstance(result := json.loads(output.splitlines()[-1]), str):
-            print(f"skipped: PyTorch's {job}: {result}", file=sys.stderr)
+            print(f"skipped: {name} with {job}: {result}", file=sys.stderr)
             return [math.nan] * 2, math.nan
         return result, resident
 
@@ -202,6 +208,87 @@ class Bench:
             row(*case, *cells, speed_up(turns[0], *turns[2:]), f"{results[0][2]:.0%}")
             self.results.append({"model": case[0], "tokens": case[1], "results": results})
 
+    def lengths(self, *wanted: int) -> list[int]:
+        return sorted(
+            {min(tokens, self.args.tokens) for tokens in wanted[: 1 if self.args.quick else None]}
+        )
+
+    def peer_figures(self, kind: str, *job: object) -> Figures:
+        return self.peer(kind, *job)[0]
+
+    def seconds_at(self, limit: str, amount: float) -> Figures:
+        """The time of these FLOPs at the `peak`, or of these bytes at the `bandwidth`."""
+        output = measure([self.program(self.step_precision, f"dev/bench/{limit}")])[0]
+        return [amount / 1e9 / float(output.split()[0])]
+
+    def generation(self) -> None:
+        title = f"SmolLM2-135M's shape in {self.step_precision}: the seconds of a generated token."
+        peers = ["transformers", "Speed-up", "llama.cpp", "Speed-up"]
+        heading(title, "Prompt", "Token", "Ours", *peers, "Ours of the memory's bandwidth")
+        with tempfile.TemporaryDirectory() as folder:
+            for tokens in (0, 32):
+                for prompt in self.lengths(4 * K, 32 * K):
+                    self.generation_row(Path(folder), prompt, tokens)
+
+    def generation_row(self, folder: Path, prompt: int, tokens: int) -> None:
+        """Without `tokens` it times the first token. Only short prompts are run for that."""
+        if tokens == 0 and prompt > self.args.first_token_limit:
+            return
+        precision = self.step_precision
+        (folder / "prompt").write_bytes(random_text(prompt - 1))
+        program = self.program(precision, "dev/bench/decode" if tokens else "train_gpt_cp")
+        flags = f"{SMOLLM2_FLAGS} -t {prompt + tokens + 2} -g {tokens + 2} --temperature 0".split()
+
+        def run_ours() -> Figures:
+            output = measure([program, *flags, f"--prompt-file={folder}/prompt"])[0]
+            first, later = re.findall(r"took (\S+) s, and each later one (\S+) ms", output)[0]
+            return [float(later) / 1e3 if tokens else float(first)]
+
+        job = precision, SMOLLM2, prompt, tokens
+
+        def run_llama_cpp() -> Figures:
+            if not self.on_cpu or prompt > self.args.first_token_limit:  # it always runs the prompt
+                return [math.nan]
+            return self.run_script("peer_llama_cpp.py", str(folder / "model.gguf"), *job)[0]
+
+        contenders = {"ours": run_ours, "llama.cpp": run_llama_cpp}
+        contenders["transformers"] = partial(self.peer_figures, "generate", *job)
+        if tokens and self.on_cpu:
+            cache = prompt * SMOLLM2["layers"] * 2 * SMOLLM2["kv-heads"] * 64
+            read = (SMOLLM2_WEIGHTS + cache) * (2 if precision == "bf16" else 4)
+            contenders["bandwidth"] = partial(self.seconds_at, "bandwidth", read)
+        turns = take_turns(contenders, self.args.rounds)
+        cells = [f"{medians(turns['ours'])[0]:.3g}"]
+        for peer in ("transformers", "llama.cpp"):
+            cells += [f"{medians(turns[peer])[0]:.3g}", speed_up(turns["ours"], turns[peer])]
+        limit = [turns["bandwidth"]] if "bandwidth" in turns else []
+        cells.append(speed_up(turns["ours"], *limit, style="{:.0%}"))
+        row(prompt, "later" if tokens else "first", *cells)
+
+    def model(self) -> None:
+        title = f"A step of SmolLM2-135M's shape in {self.step_precision}, in seconds."
+        heading(title, "Tokens", "Ours", "PyTorch", "Speed-up", "Ours of peak")
+        trainer = self.program(self.step_precision, "train_gpt_cp")
+        for tokens in self.lengths(2 * K, 8 * K):
+            steps = 2 if tokens <= 2 * K else 1
+            pairs = tokens * (tokens + 1) / 2
+            flops = (
+                6 * SMOLLM2_WEIGHTS * tokens + 14 * pairs * SMOLLM2["channels"] * SMOLLM2["layers"]
+            )
+
+            def run_ours(tokens: int = tokens, steps: int = steps) -> Figures:
+                run = train(trainer, f"{SMOLLM2_FLAGS} -t {tokens} -x {steps}", random_text(tokens))
+                return [min(line["seconds"] for line in run.log)]
+
+            job = self.step_precision, SMOLLM2, tokens, steps, False
+            contenders = {"ours": run_ours, "peer": partial(self.peer_figures, "step", *job)}
+            if self.on_cpu:
+                contenders["peak"] = partial(self.seconds_at, "peak", flops)
+            turns = take_turns(contenders, self.args.rounds)
+            cells = [f"{medians(turns[name])[0]:.3g}" for name in ("ours", "peer")]
+            of_peak = speed_up(turns["ours"], turns["peak"], style="{:.0%}") if self.on_cpu else ""
+            row(tokens, *cells, speed_up(turns["ours"], turns["peer"]), of_peak)
+
     def layouts(self) -> None:
         tokens = min(32 * K, self.args.tokens)
         self.two_ranks(f"one document of {tokens} tokens", "", random_text(tokens), LAYOUTS)
@@ -239,7 +326,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["attention", "step", "layouts", "documents"]
+    parts = ["attention", "step", "model", "generation", "layouts", "documents"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--quick", action="store_true", help="tiny at 16K, without torch.compile")
@@ -250,6 +337,8 @@ def main() -> None:
     uses = "attention runs in each, and the steps in the first"
     parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions, help=uses)
     parser.add_argument("--tokens", type=int, default=128 * K, help="the longest sequence")
+    limit = "the longest prompt that `generation` really runs; one of 32K takes many minutes [4096]"
+    parser.add_argument("--first-token-limit", type=int, default=4 * K, help=limit)
     parser.add_argument("--python", default=sys.executable, help="the one with PyTorch")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the steps of tiny")
     args = parser.parse_args()

@@ -37,14 +37,26 @@ def attention(device: str, precision: str, shape: list[int], backend: str) -> li
         ]
 
 
-def step(
-    device: str, precision: str, shape: list[int], tokens: int, steps: int, compiled: bool
-) -> list[float]:
-    """AdamW on Starcoder2, which is the trainer's default model, with bf16 by autocast."""
-    from transformers import Starcoder2Config, Starcoder2ForCausalLM
+def llama_config(shape: dict[str, int], tokens: int) -> Any:
+    from transformers import LlamaConfig
+
+    return LlamaConfig(
+        vocab_size=shape["vocab"],
+        hidden_size=shape["channels"],
+        intermediate_size=shape["hidden"],
+        num_hidden_layers=shape["layers"],
+        num_attention_heads=shape["heads"],
+        num_key_value_heads=shape["kv-heads"],
+        max_position_embeddings=tokens,
+        tie_word_embeddings=True,
+    )
+
+
+def starcoder2_config(shape: list[int], tokens: int) -> Any:
+    from transformers import Starcoder2Config
 
     layers, channels, heads, vocab = shape
-    config = Starcoder2Config(
+    return Starcoder2Config(
         vocab_size=vocab,
         hidden_size=channels,
         intermediate_size=4 * channels,
@@ -54,10 +66,47 @@ def step(
         max_position_embeddings=tokens,
         bos_token_id=0,
         eos_token_id=0,
-        use_cache=False,
-        attn_implementation="sdpa",
     )
-    model = Starcoder2ForCausalLM(config).to(device).train()
+
+
+@torch.inference_mode()
+def generate(
+    device: str, precision: str, shape: dict[str, int], prompt: int, tokens: int
+) -> list[float]:
+    """The seconds of each of these tokens after a made-up cache, or with none those of a prompt."""
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    config = llama_config(shape, prompt + tokens)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+    ids = torch.randint(97, 123, (1, prompt), device=device)
+    model(ids[:, :8])  # as above
+    if tokens == 0:
+        return [fastest(lambda: model(ids, logits_to_keep=1), device), 0]
+
+    cache = DynamicCache(config=config)
+    size = 1, shape["kv-heads"], prompt, config.head_dim
+    for layer in range(shape["layers"]):
+        keys, values = (torch.full(size, 0.01, dtype=dtype, device=device) for _ in "kv")
+        cache.update(keys, values, layer)
+    token = model(ids[:, :1], past_key_values=cache).logits.argmax(-1)
+    start = time.perf_counter()
+    for _ in range(tokens):
+        token = model(token, past_key_values=cache).logits.argmax(-1)
+    token.item()
+    return [(time.perf_counter() - start) / tokens, 0]
+
+
+def step(
+    device: str, precision: str, shape: Any, tokens: int, steps: int, compiled: bool
+) -> list[float]:
+    """AdamW on a Llama, or on Starcoder2 as the trainer's default model. bf16 is by autocast."""
+    from transformers import AutoModelForCausalLM
+
+    is_llama = isinstance(shape, dict)
+    config = llama_config(shape, tokens) if is_llama else starcoder2_config(shape, tokens)
+    config.use_cache = False
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
     sequence = torch.randint(97, 123, (tokens + 1,), device=device)
 
@@ -85,6 +134,7 @@ def step(
 if __name__ == "__main__":
     kind, *arguments = json.loads(sys.argv[1])
     try:
-        print(json.dumps(attention(*arguments) if kind == "attention" else step(*arguments)))
+        jobs: dict[str, Any] = {"attention": attention, "step": step, "generate": generate}
+        print(json.dumps(jobs[kind](*arguments)))
     except RuntimeError as error:
         print(json.dumps(str(error).strip().splitlines()[0]))

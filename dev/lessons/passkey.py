@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import needle
-from runs import launcher, log_path, read_log
+from runs import ROOT, launcher, log_path, read_log
 from vocabulary import BYTES, Vocabulary
 
 # The first layer sees four tokens and has RoPE, so it can tell each digit what came before it. The
@@ -21,7 +21,8 @@ from vocabulary import BYTES, Vocabulary
 MODEL = "--layer-pattern SN --window 4"
 
 # A sequence has only five targets, so the task is learned where sequences are short and cheap. The
-# longer stages only sharpen attention, against more and more keys.
+# longer stages only sharpen attention, against more and more keys. The last shows a real step at
+# 128K, which the ranks share. The model finds the passkey at that length before it, too.
 STAGES = [
     # length, sequences in a step, steps, learning rate
     (16, 64, 1000, 3e-3),
@@ -76,6 +77,28 @@ def train(trainer: str, ranks: int, out: Path, seed: int = 0) -> str:
     return model
 
 
+def ask(model: str, flags: list[str], path: Path) -> None:
+    """Lets the model generate a passkey from the middle of 128K tokens."""
+    haystack = needle.Haystack(needle.DEFAULT_TEXT, Vocabulary(BYTES), seed=0)
+    text = bytes((haystack.sequence(STAGES[-1][0], 0.5) % 256).tolist())
+    path.write_bytes(text[:-5])
+    print(
+        f"\nThe passkey in {path} is {text[-5:].decode()}. The model continues that text:",
+        flush=True,
+    )
+    command = [
+        sys.executable,
+        str(ROOT / "dev/sample.py"),
+        model,
+        "-",
+        "-g",
+        "5",
+        "--temperature=0",
+    ]
+    with path.open() as prompt:
+        subprocess.run([*command, *flags], stdin=prompt, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer")
@@ -90,11 +113,10 @@ def main() -> None:
     print(f"If this is stopped, `make needle ARGS='--out {out}'` continues it.")
     model = train(args.trainer, args.ranks, out, args.seed)
 
-    test = [model, "--trainer", args.trainer, f"--ranks={args.ranks}", f"--cp={args.ranks}"]
-    print("\nWith a window of 4K, the model cannot see a passkey that is further back:")
-    needle.main([*test, "--lengths=4K,16K,128K", "--window=4K", f"--out={out}/window"])
-    print("\nWith full attention:")
-    needle.main([*test, "--lengths=1K,2K,4K,8K,16K,32K,64K,128K", f"--out={out}"])
+    flags = ["--trainer", args.trainer, f"--ranks={args.ranks}", f"--cp={args.ranks}"]
+    lengths = "--lengths=1K,2K,4K,8K,16K,32K,64K,128K"
+    needle.main([model, *flags, lengths, "--keys=2", f"--out={out}"])
+    ask(model, flags, out / "question.txt")
 
 
 if __name__ == "__main__":

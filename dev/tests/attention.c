@@ -197,6 +197,32 @@ static void check_backward(const Case* c) {
     expect_columns_close("dkv", dqkv, Q + KV, (Range){Q, KV}, tolerance);
 }
 
+// One query sees all the keys, which are cut in two as if they were on two ranks.
+static void check_decode(Size size, int64_t cut) {
+    const Case c = make_case(size, FULL, 1);
+    const AttentionShape* s = &c.shape;
+    const int64_t width = partial_width(s->head_size);
+    const int64_t pitch = s->heads * width;
+    floatX* kv = random_tensor(X, c.keys * kv_width(s), NAN).device;
+    float* splits = random_tensor(F32, DECODE_SPLITS * pitch, NAN).device;
+    float* ranks = random_tensor(F32, 2 * pitch, NAN).device;
+    const floatX* q = c.qkv.device;
+    copy_rows(x_rows(kv, kv_width(s)), x_rows(q + q_width(s), qkv_width(s)), c.keys, kv_width(s));
+    for (int rank = 0; rank < 2; rank++) {
+        const floatX* mine = kv + rank * cut * kv_width(s);
+        const int count = attention_decode(splits, q, mine, rank ? c.keys - cut : cut, s);
+        attention_merge(ranks + rank * pitch, splits, count, pitch, s->heads, s->head_size);
+    }
+    attention_merge(splits, ranks, 2, pitch, s->heads, s->head_size);
+    copy_rows(x_rows(c.out.device, s->head_size), float_rows(splits, width), s->heads,
+              s->head_size);
+    copy_rows(float_rows(c.lse.device, 1), float_rows(splits + s->head_size, width), s->heads, 1);
+    reference_forward(&c);
+    expect_close("the decoded output", c.out, X_TOLERANCE);
+    expect_close("the decoded lse", c.lse, F32_TOLERANCE);
+    free_tensors();
+}
+
 static void check_delta(int64_t count, int head_size) {
     Tensor dout = random_tensor(X, count * head_size, 1);
     Tensor out = random_tensor(X, count * head_size, 1);
@@ -270,6 +296,10 @@ int main(int argc, char** argv) {
         for (int i = 0; i < COUNT(pieces); i++) {
             check_case(pieces[i], FULL, 2);
         }
+        check_decode((Size){1, {1, 2, 2, 8, 1, 0}}, 0);
+        check_decode((Size){777, {1, 3, 2, 40, 3, 2}}, 777);
+        check_decode((Size){1203, {1, 4, 2, 64, 2, 0}}, 5);
+        check_decode((Size){17011, {1, 1, 1, 128, 1, 0}}, 300);
         for (int blocks = 1; blocks <= 2; blocks++) {
             check_extreme(800, blocks);
             check_extreme(-60000, blocks);

@@ -21,6 +21,7 @@ from harness import (
     slow_case,
 )
 from test_cuda import check, train
+from test_decoding import DECODED, DECODING_LAYOUTS
 from test_gradients import ARCHS, MASKS, MODEL, PRECISIONS, SCHEMES, YARN
 
 GPUS = ["a100", "rtx4090", "h100"]
@@ -82,6 +83,14 @@ def matrix():
 @pytest.mark.parametrize("precision, options, flags, ranks", list(matrix()))
 def test_gradients(precision, options, flags, ranks):
     check(options, flags, precision=precision, ranks=ranks).passes()
+
+
+@pytest.mark.parametrize("i, layout", list(enumerate(DECODING_LAYOUTS[1:])))
+def test_decoding(i, layout):
+    ranks, mesh = layout
+    program = build_cuda(PRECISIONS[i % 2]) / "dev/tests/decode"
+    flags = DECODED, "-g 5 --arch qwen3", mesh
+    simulate(f"--seed {i % 4} --gpu {GPUS[i % 3]}", program, *flags, ranks=ranks).passes()
 
 
 FAULTS = {

@@ -110,7 +110,7 @@ def test_a_long_prompt_is_not_cut_to_the_fine_tunes_length(tmp):
         for length in ("", "-t 128")
     ]
     assert "sees only" not in outputs[0]
-    assert outputs[0].partition("---")[2] == outputs[1].partition("---")[2]
+    assert outputs[0].split("---")[1] == outputs[1].split("---")[1]
 
 
 def test_a_tokenizers_own_code_is_never_run(tmp):

@@ -221,6 +221,49 @@ def test_a_new_pattern_is_exported(tmp, kind, flags, becomes):
     assert not math.isclose(their_loss(model, text), loss, rel_tol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("gpt2", {}),
+        ("starcoder2", GROUPED | {"sliding_window": 20}),
+        ("llama", GROUPED | {"rope_parameters": LLAMA3}),
+        ("mistral", GROUPED | {"sliding_window": 20, "head_dim": 16}),
+        ("ministral", GROUPED | LOCAL_THEN_GLOBAL | {"sliding_window": 20, "head_dim": 8}),
+        ("smollm3", SMOLLM3 | QWEN_WINDOW | LOCAL_THEN_GLOBAL),
+        ("qwen2", GROUPED | QWEN_WINDOW | {"max_window_layers": 1}),
+        ("qwen3", GROUPED | {"rope_parameters": dict(YARN_ROPE)}),
+    ],
+)
+def test_greedy_tokens(tmp, kind, settings):
+    """The window's edge moves through the prompt of 13 tokens, and then through the new ones."""
+    torch.manual_seed(0)
+    model = random_model(tmp / "theirs", kind, **settings, tie_word_embeddings=False)
+    convert.import_model(str(tmp / "theirs"), tmp / "ours", None)
+    prompt = b"The kettle is"
+    ids = torch.tensor([list(prompt)])
+    ids = model.generate(
+        ids,
+        max_new_tokens=40,
+        do_sample=False,
+        eos_token_id=None,
+        pad_token_id=None,
+        attention_mask=torch.ones_like(ids),
+    )
+    expected = bytes(ids[0, len(prompt) :].tolist())
+    assert len(expected) == 40 and len(set(expected)) > 3
+    flags = (
+        "-e",
+        tmp / "ours",
+        ["--prompt", prompt.decode()],
+        "-g 40 --temperature 0 -o",
+        tmp / "run",
+    )
+    layouts = [(1, ""), *((2, f"--cp 2 {scheme}") for scheme in SCHEMES), (2, "--tp 2 --sp")]
+    for ranks, layout in layouts:
+        train(*flags, layout, ranks=ranks).succeeds()
+        assert weights.original_bytes(json_in(tmp / "run/samples.jsonl")["sample"]) == expected
+
+
 def json_in(path):
     return json.loads(path.read_text())
 

@@ -40,7 +40,7 @@ def test_only_its_own_files_are_replaced(tmp):
 
 @slow
 def test_a_model_recalls_only_what_it_can_see(tmp, monkeypatch):
-    """After the first stage of `make needle`. At a window of 4, two layers reach 6 tokens back."""
+    """After the first stage of `make needle`. If both layers are local, they reach 6 tokens back."""
     monkeypatch.setattr(passkey, "STAGES", passkey.STAGES[:1])
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     trainer = str(build("fp32") / "train_gpt_cp")
@@ -52,5 +52,5 @@ def test_a_model_recalls_only_what_it_can_see(tmp, monkeypatch):
         return [cell["accuracy"] for cell in json.loads((tmp / "needle.json").read_text())["cells"]]
 
     assert accuracies("--ranks=2", "--cp=2") == [1, 1]
-    assert accuracies("--window=4")[0] == 0
+    assert accuracies("--layer-pattern=S")[0] == 0
     assert (tmp / "needle.png").read_bytes().startswith(b"\x89PNG")

@@ -58,6 +58,8 @@ void cp_allocate(ContextParallel* cp, Arena* arena) {
 void cp_free(ContextParallel* cp) {
     free(cp->layout.table);
     cp->layout.table = NULL;
+    free(cp->decoder.tokens);
+    cp->decoder = (Decoder){0};
     for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
         free(mask->places);
         free(mask->blocks);
@@ -123,8 +125,8 @@ int cp_measure_masks(MaskSize sizes[MAX_MASKS], const ContextParallel* cp, Passe
 }
 
 int64_t cp_load_batch(ContextParallel* cp, const int32_t* document_start) {
-    const Tokens tokens = cp->scheme->load_batch(cp, document_start);
-    cp->my_tokens = tokens.list + cp->ulysses->rank * cp->projected.queries;
+    cp->ring_tokens = cp->scheme->load_batch(cp, document_start);
+    cp->my_tokens = cp->ring_tokens.list + cp->ulysses->rank * cp->projected.queries;
     int64_t pairs = 0;
     for (const CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
         for (int step = 0; step < mask->steps; step++) {
@@ -155,12 +157,19 @@ void cp_count_work(CpWork* work, const ContextParallel* cp, const Group* dp) {
 }
 
 void cp_scatter_heads(ContextParallel* cp, const CpLayer* layer) {
-    if (cp->ulysses->size > 1) {
+    if (cp->ulysses->size > 1 && !cp->decoder.tokens) {
         ulysses_scatter_qkv(cp, layer);
     }
 }
 
 void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
+    if (cp->decoder.tokens) {
+        decode_attention(cp, out, layer);
+        return;
+    }
+    if (layer->cache) {
+        copy_kv_out(cp, layer->cache, layer->qkv);
+    }
     if (cp->ulysses->size > 1) {
         ulysses_forward(cp, out, layer);
     } else {

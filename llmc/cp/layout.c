@@ -68,9 +68,12 @@ Tokens layout_tokens_of(const Layout* layout, int rank) {
     return (Tokens){layout->table + rank * layout->tokens, layout->tokens};
 }
 
+int64_t earliest_key(int64_t query, int64_t document_start, int64_t window) {
+    return window ? max64(document_start, query - window + 1) : document_start;
+}
+
 int64_t mask_earliest_key(Mask mask, int64_t query) {
-    const int64_t start = mask.document_start[query];
-    return mask.window ? max64(start, query - mask.window + 1) : start;
+    return earliest_key(query, mask.document_start[query], mask.window);
 }
 
 // Counts the keys that are below `limit`, given that at least `count` of them are. It skips

@@ -18,13 +18,13 @@ typedef struct {
     int64_t width;  // of them all
 } Columns;
 
-static Range query_heads_of(const ContextParallel* cp, int rank) {
+Range ulysses_query_heads(const ContextParallel* cp, int rank) {
     const int first = rank * cp->projected.heads / cp->ulysses->size;
     return (Range){first, (rank + 1) * cp->projected.heads / cp->ulysses->size - first};
 }
 
-static Range kv_heads_of(const ContextParallel* cp, int rank) {
-    const Range q = query_heads_of(cp, rank);
+Range ulysses_kv_heads(const ContextParallel* cp, int rank) {
+    const Range q = ulysses_query_heads(cp, rank);
     const int group = cp->projected.group;
     return (Range){q.first / group, ceil_div(q.first + q.count, group) - q.first / group};
 }
@@ -34,8 +34,8 @@ typedef enum { QKV, OUT, DELTA } Kind;  // a gradient is of the same kind as its
 static Columns columns_of(const ContextParallel* cp, Kind kind, int rank) {
     const AttentionShape* s = &cp->projected;
     const int64_t size = kind == DELTA ? 1 : s->head_size;
-    const Range q = query_heads_of(cp, rank);
-    const Range kv = kind == QKV ? kv_heads_of(cp, rank) : (Range){0, 0};
+    const Range q = ulysses_query_heads(cp, rank);
+    const Range kv = kind == QKV ? ulysses_kv_heads(cp, rank) : (Range){0, 0};
     return (Columns){{{q.first * size, q.count * size},
                       {(s->heads + kv.first) * size, kv.count * size},
                       {(s->heads + s->kv_heads + kv.first) * size, kv.count * size}},
@@ -43,11 +43,11 @@ static Columns columns_of(const ContextParallel* cp, Kind kind, int rank) {
 }
 
 AttentionShape ulysses_shape(const ContextParallel* cp) {
-    const Range q = query_heads_of(cp, cp->ulysses->rank);
+    const Range q = ulysses_query_heads(cp, cp->ulysses->rank);
     AttentionShape shape = cp->projected;
     shape.queries = cp->layout.tokens;
     shape.heads = (int)q.count;
-    shape.kv_heads = (int)kv_heads_of(cp, cp->ulysses->rank).count;
+    shape.kv_heads = (int)ulysses_kv_heads(cp, cp->ulysses->rank).count;
     shape.first_head = (int)(q.first % shape.group);
     return shape;
 }

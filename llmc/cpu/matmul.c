@@ -263,9 +263,34 @@ static void gemm(Gemm g, void* c, const floatX* a, const floatX* b, const floatX
     }
 }
 
+// One token uses each weight once, so packing would only double the traffic that limits it.
+static void matrix_times_vector(floatX* out, const floatX* x, const floatX* weight,
+                                const floatX* bias, int64_t rows, int64_t cols) {
+    enum { ROWS = 4 };  // at a time, to have independent sums
+#pragma omp parallel for
+    for (int64_t row = 0; row < rows; row += ROWS) {
+        const floatX* w = weight + row * cols;
+        vec sums[ROWS] = {0};
+        for (int64_t c = 0; c < cols; c += LANES) {
+            prefetch_x(w + ROWS * (cols + c), ROWS * LANES);
+            const vec input = load_x(x + c, cols - c);
+            for (int r = 0; r < ROWS; r++) {
+                sums[r] += input * load_x(w + r * cols + c, cols - c);
+            }
+        }
+        for (int r = 0; r < ROWS; r++) {
+            out[row + r] = float_to_x(vec_sum(sums[r]) + (bias ? x_to_float(bias[row + r]) : 0));
+        }
+    }
+}
+
 void matmul_forward(floatX* out, const floatX* x, const floatX* weight, const floatX* bias,
                     int64_t n, int64_t rows, int64_t cols) {
-    gemm((Gemm){n, rows, cols, .b_transposed = true}, out, x, weight, bias);
+    if (n == 1) {
+        matrix_times_vector(out, x, weight, bias, rows, cols);
+    } else {
+        gemm((Gemm){n, rows, cols, .b_transposed = true}, out, x, weight, bias);
+    }
 }
 
 // dbias += the sum of each column. A thread sums one panel of columns over all tokens.

@@ -87,6 +87,16 @@ INLINE void store(void* dst, vec x) {
     memcpy(dst, &x, sizeof x);
 }
 
+// The sum of the lanes.
+INLINE float vec_sum(vec x) {
+    float __attribute__((vector_size(16))) quarters[LANES / 4];
+    memcpy(quarters, &x, sizeof x);
+    for (int i = 1; i < LANES / 4; i++) {
+        quarters[0] += quarters[i];
+    }
+    return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+}
+
 // mask ? a : b, where the mask comes from comparing vectors.
 INLINE vec blend(vec_int mask, vec a, vec b) {
     return (vec)((mask & (vec_int)a) | (~mask & (vec_int)b));
@@ -137,6 +147,13 @@ INLINE vec load_x(const floatX* src, int64_t count) {
 #else
     return load(src);
 #endif
+}
+
+// Starts to load these elements into the cache. They need not exist.
+INLINE void prefetch_x(const floatX* x, int64_t count) {
+    for (int64_t at = 0; at < count * (int64_t)sizeof(floatX); at += 64) {
+        __builtin_prefetch((const char*)x + at, 0, 2);
+    }
 }
 
 // Stores min(count, LANES) elements.

@@ -277,6 +277,6 @@ __global__ void delta_kernel(float* delta, const floatX* dout, const floatX* out
 
 void attention_delta(float* delta, const floatX* dout, const floatX* out, int64_t count,
                      int head_size) {
-    const int lanes = 1 << (int)ceil(log2((double)head_size / PACK));
+    const int lanes = lanes_for_head(head_size);
     LAUNCH(delta_kernel, blocks_for(count * lanes), delta, dout, out, count, head_size, lanes);
 }

@@ -78,6 +78,11 @@ static inline unsigned blocks_for(int64_t threads) {
     return (unsigned)ceil_div(threads, THREADS);
 }
 
+// The lanes that share one head, with a pack each. It is a power of two, for their shuffles.
+static inline int lanes_for_head(int head_size) {
+    return 1 << (int)ceil(log2((double)head_size / PACK));
+}
+
 // Softmax subtracts the maximum score. If all are masked it subtracts 0, as -inf - -inf is NaN.
 DEVICE float finite_or_zero(float maximum) {
     return maximum == -INFINITY ? 0 : maximum;

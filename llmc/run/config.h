@@ -75,6 +75,7 @@ typedef struct {
     const char *prompt, *prompt_file, *tokenizer;
     int64_t every, length, stop_token;
     double temperature;
+    int64_t context;  // not a flag: the most tokens in the KV cache, or 0 if there are no samples
 } SampleConfig;
 
 typedef struct {
@@ -111,6 +112,11 @@ static inline int64_t sequences_per_step(const DataConfig* data) {
 
 static inline bool wants_samples(const SampleConfig* sample) {
     return sample->every || sample->prompt || sample->prompt_file;
+}
+
+// Without a prompt, a sample starts from the one token that starts a document.
+static inline int64_t prompt_length(const SampleConfig* sample, int64_t prompt_file_tokens) {
+    return sample->prompt ? (int64_t)strlen(sample->prompt) : max64(1, prompt_file_tokens);
 }
 
 // The scheme that the flags name, and what they make of it: the scheme that runs, its token layout,
@@ -166,6 +172,9 @@ MUST_USE Error options_inherit_changed_defaults(Config* config, const json_t* me
 // Rejects a reference run whose settings would give other gradients, or other later steps.
 MUST_USE Error options_match_reference(const Config* config, const json_t* metadata,
                                        const char* path);
+
+// Fills RoPE's head_size / 2 frequencies, and returns the factor for Q and K (rope.c).
+double rope_frequencies(double* frequencies, const ModelConfig* model);
 
 // ---------------------------------------------------------------------------------------------
 // Validating them (config.c). These also compute the settings that are still UNSET.

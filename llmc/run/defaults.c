@@ -34,9 +34,8 @@ static int64_t default_seq_len(const Run* run, int64_t prompt_file_tokens) {
         return length;
     }
     if (c->eval && !val->files) {
-        const int64_t prompt =
-            c->sample.prompt ? (int64_t)strlen(c->sample.prompt) : prompt_file_tokens;
-        return min64(max64(prompt, 1) + c->sample.length, max64(length, run->trained_length));
+        const int64_t tokens = prompt_length(&c->sample, prompt_file_tokens) + c->sample.length;
+        return min64(tokens, max64(length, run->trained_length));
     }
     return train->count > 1 ? min64(length, train->count - 1) : length;
 }

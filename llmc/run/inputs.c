@@ -229,6 +229,10 @@ void run_open_inputs(Run* run) {
     if (!c->plan.ranks && (c->sample.tokenizer || wants_samples(&c->sample))) {
         create_sampler(run, &prompt);
     }
+    if (wants_samples(&c->sample)) {
+        const int64_t tokens = prompt_length(&c->sample, prompt.count) + c->sample.length;
+        c->sample.context = min64(tokens, c->data.seq_len);
+    }
     tokens_close(&prompt);
 
     fail_on(model_config_resolve(&c->model, c->data.seq_len, run->trained_length));

@@ -492,6 +492,12 @@ void plan_check_fit(const Config* c, const Machine* machine, MeasureModel* measu
         return;
     }
 
+    if (size->cache_bytes > bytes / 10) {
+        problem =
+            text_format("%s, and the KV cache for a sample's %ld tokens takes %s of that", problem,
+                        c->sample.context, text_bytes((double)size->cache_bytes).text);
+    }
+
     Planner p = {c, machine, estimator_create(c, NULL, machine, measure)};
     list_best_first(&p);
     const Plan* best = p.plans;

@@ -12,6 +12,7 @@ typedef struct {
     int64_t parameters;      // of the whole model
     double flops_per_token;  // in the whole model's linear layers, forward and backward
     int64_t parameter_bytes, activation_bytes;    // on the device
+    int64_t cache_bytes;                          // the KV cache, which lies among the activations
     int64_t host_bytes;                           // in pinned memory
     int64_t block_parameters, block_saved_bytes;  // of one block, on this TP rank
     Layout layout;

@@ -37,7 +37,7 @@ void progress_add_done(double attention_flops) {
     progress.done_flops += attention_flops;
     const double seconds = now_seconds() - progress.start;
     const struct Progress p = progress;
-    const bool is_due = p.queued_flops > 0 && seconds >= p.next_report;
+    const bool is_due = p.micro_batches > 0 && p.queued_flops > 0 && seconds >= p.next_report;
     if (is_due) {
         progress.next_report = seconds + fmin(60, fmax(5, seconds / 4));
     }

@@ -111,6 +111,10 @@ void report_summary(const Run* run, const ModelSize* size) {
         text_bytes((double)size->parameter_bytes + activation_bytes).text,
         text_bytes((double)size->parameter_bytes).text, c->eval ? "" : " and optimizer",
         text_bytes(activation_bytes).text);
+    if (c->sample.context > 0) {
+        say("cache    %s of that, for the keys and values of a sample's %ld tokens",
+            text_bytes(job_max((double)size->cache_bytes)).text, c->sample.context);
+    }
     if (c->parallel.offload != OFFLOAD_NONE) {
         say("host     %s of pinned memory per rank",
             text_bytes(job_max((double)size->host_bytes)).text);

@@ -28,6 +28,11 @@ typedef struct {
     int64_t step;
     int32_t* tokens;
     int64_t prompt, count, end;  // the number of tokens in the prompt, so far, and at the end
+    int64_t first, document;     // the first token that the model sees, and that of its document
+
+    char held[4];  // the start of a UTF-8 character, which is printed when it is complete
+    int held_bytes;
+    double start, first_token_at;
 } Sampler;
 
 // The prompt is --prompt, or else the tokens of `prompt_file`, or else the start of a document.
@@ -35,15 +40,19 @@ Sampler sampler_create(const Config* config, const TokenizerInfo* tokenizer,
                        const TokenStream* prompt_file);
 void sampler_begin(Sampler* s, int64_t step);
 
-// Fills a batch of one sequence with at most the last `context` tokens. Returns the last's index.
-int64_t sampler_fill(Batch* batch, const Sampler* s, int64_t context);
+// Whether the tokens so far must go through the model as a new prompt: at the start, and when the
+// cache is full. The second function then returns how many of them do, and the third fills a batch
+// of one sequence with those.
+bool sampler_needs_prefill(const Sampler* s);
+int64_t sampler_start_prefill(Sampler* s);
+void sampler_fill(Batch* batch, const Sampler* s);
 
-// Adds the next token, which is the same on all ranks. `logits` is on the device and covers the ids
-// in `owned`. It is NULL on a rank that does not have the last token.
+// Adds and prints the next token, which is the same on all ranks. `logits` is on the device and
+// covers the ids in `owned`. It is NULL on a rank that does not have the last token.
 void sampler_choose(Sampler* s, const floatX* logits, Range owned);
 
-// Prints the sample. Returns its entry for the log, or NULL if it was interrupted.
-json_t* sampler_finish(const Sampler* s);
+// Ends the sample. Returns its entry for the log, or NULL if it was interrupted.
+json_t* sampler_finish(Sampler* s);
 
 // ---------------------------------------------------------------------------------------------
 // Stopping early (stop.c)
