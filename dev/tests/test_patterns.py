@@ -38,7 +38,7 @@ def test_gradients(ranks, flags):
     "scheme, blocks",
     [
         ("--cp-layout contiguous", 1),
-        ("--cp-layout zigzag", 2),
+        ("--cp-scheme ring --cp-layout zigzag", 2),
         ("--cp-layout striped", 3),
         ("--cp-scheme megatron", 2),
     ],

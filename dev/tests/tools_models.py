@@ -224,7 +224,7 @@ def test_a_new_pattern_is_exported(tmp, kind, flags, becomes):
 @pytest.mark.parametrize(
     "kind, settings",
     [
-        ("gpt2", {}),
+        ("gpt2", {"initializer_range": 0.5}),
         ("starcoder2", GROUPED | {"sliding_window": 20}),
         ("llama", GROUPED | {"rope_parameters": LLAMA3}),
         ("mistral", GROUPED | {"sliding_window": 20, "head_dim": 16}),

@@ -51,7 +51,7 @@ static Error check_pattern(const ModelConfig* m) {
                            "shorten it, or use --layers %zu",
                            pattern, m->layers, strlen(pattern));
     }
-    if (m->has.learned_positions && strchr(pattern, GLOBAL_WITHOUT_ROPE)) {
+    if (!architecture_has_rope(m->arch) && strchr(pattern, GLOBAL_WITHOUT_ROPE)) {
         return text_format(
             "--layer-pattern %s has a layer without positions, but gpt2 adds them to "
             "the input of all layers; use L for N, or another --arch",
@@ -185,6 +185,10 @@ Error config_check_unused(const Config* c) {
     if (options_given(c, "prompt") && options_given(c, "prompt-file")) {
         return text_format("give either --prompt or --prompt-file as the only prompt");
     }
+    Error error = check_pattern(m);
+    if (error) {
+        return error;
+    }
     if (options_given(c, "layer-pattern") && strchr(m->layer_pattern, LOCAL_LAYER) && !m->window &&
         !options_given(c, "window")) {
         return text_format("the S in --layer-pattern %s needs a --window, such as 1K",
@@ -257,7 +261,7 @@ Error model_config_resolve(ModelConfig* m, int64_t seq_len, int64_t trained_leng
                            "%ld, or a model with RoPE (--arch gpt or llama)",
                            seq_len, m->max_positions, m->max_positions);
     }
-    return check_pattern(m);
+    return NULL;
 }
 
 Error parallel_config_resolve(ParallelConfig* p, const ModelConfig* m, int64_t ranks) {
