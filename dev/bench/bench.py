@@ -227,7 +227,7 @@ class Bench:
         heading(title, "Prompt", "Token", "Ours", *peers, "Ours of the memory's bandwidth")
         with tempfile.TemporaryDirectory() as folder:
             for tokens in (0, 32):
-                for prompt in self.lengths(4 * K, 32 * K):
+                for prompt in self.lengths(K, 4 * K, 32 * K):
                     self.generation_row(Path(folder), prompt, tokens)
 
     def generation_row(self, folder: Path, prompt: int, tokens: int) -> None:
@@ -247,7 +247,7 @@ class Bench:
         job = precision, SMOLLM2, prompt, tokens
 
         def run_llama_cpp() -> Figures:
-            if not self.on_cpu or prompt > self.args.first_token_limit:  # it always runs the prompt
+            if not self.on_cpu or prompt > K:  # it always runs the prompt, which takes it minutes
                 return [math.nan]
             return self.run_script("peer_llama_cpp.py", str(folder / "model.gguf"), *job)[0]
 

@@ -63,14 +63,12 @@ def write_model(path: Path, shape: dict[str, int], precision: str) -> None:
     file.close()
 
 
-def seconds(benchmark: str, model: Path, precision: str, prompt: int, tokens: int) -> float:
-    """Of each of these tokens after a prompt, or with none of the prompt. The cache has the
-    weights' precision, as ours has."""
-    kind = precision.replace("fp", "f")
+def seconds(benchmark: str, model: Path, prompt: int, tokens: int) -> float:
+    """Of each of these tokens after a prompt, or with none those of the prompt. Its cache is fp16."""
     sizes = f"-p 0 -n {tokens} -d {prompt}" if tokens else f"-p {prompt} -n 0"
     threads = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
-    flags = f"{sizes} -t {threads} -ctk {kind} -ctv {kind} -r 1 --no-warmup -o json".split()
-    run = subprocess.run([benchmark, "-m", model, *flags], capture_output=True, check=True)
+    flags = f"{sizes} -t {threads} -r 1 --no-warmup -o json".split()
+    run = subprocess.run([benchmark, "-m", model, *flags], stdout=subprocess.PIPE, check=True)
     return float(json.loads(run.stdout)[0]["avg_ns"]) / 1e9 / max(tokens, 1)
 
 
@@ -79,7 +77,7 @@ def generate(model: str, precision: str, shape: dict[str, int], prompt: int, tok
         return "there is no llama-bench"
     if not Path(model).exists():
         write_model(Path(model), shape, precision)
-    return [seconds(benchmark, Path(model), precision, prompt, tokens)]
+    return [seconds(benchmark, Path(model), prompt, tokens)]
 
 
 if __name__ == "__main__":
