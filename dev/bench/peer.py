@@ -89,10 +89,10 @@ def generate(
     for layer in range(shape["layers"]):
         keys, values = (torch.full(size, 0.01, dtype=dtype, device=device) for _ in "kv")
         cache.update(keys, values, layer)
-    token = model(ids[:, :1], past_key_values=cache).logits.argmax(-1)
+    token = model(ids[:, :1], cache=cache).logits.argmax(-1)
     start = time.perf_counter()
     for _ in range(tokens):
-        token = model(token, past_key_values=cache).logits.argmax(-1)
+        token = model(token, cache=cache).logits.argmax(-1)
     token.item()
     return [(time.perf_counter() - start) / tokens, 0]
 
