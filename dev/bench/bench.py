@@ -281,7 +281,8 @@ class Bench:
                 return [min(line["seconds"] for line in run.log)]
 
             job = self.step_precision, SMOLLM2, tokens, steps, False
-            contenders = {"ours": run_ours, "peer": partial(self.peer_figures, "step", *job)}
+            contenders: dict[str, Callable[[], Figures]] = {"ours": run_ours}
+            contenders["peer"] = partial(self.peer_figures, "step", *job)
             if self.on_cpu:
                 contenders["peak"] = partial(self.seconds_at, "peak", flops)
             turns = take_turns(contenders, self.args.rounds)

@@ -69,7 +69,6 @@ def starcoder2_config(shape: list[int], tokens: int) -> Any:
     )
 
 
-@torch.inference_mode()
 def generate(
     device: str, precision: str, shape: dict[str, int], prompt: int, tokens: int
 ) -> list[float]:
@@ -77,6 +76,7 @@ def generate(
     from transformers import AutoModelForCausalLM, DynamicCache
 
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    torch.set_grad_enabled(False)
     config = llama_config(shape, prompt + tokens)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
     ids = torch.randint(97, 123, (1, prompt), device=device)

@@ -64,7 +64,7 @@ def write_model(path: Path, shape: dict[str, int], precision: str) -> None:
 
 
 def seconds(benchmark: str, model: Path, prompt: int, tokens: int) -> float:
-    """Of each of these tokens after a prompt, or with none those of the prompt. Its cache is fp16."""
+    """Of each of these tokens after a prompt, or with none those of the prompt."""
     sizes = f"-p 0 -n {tokens} -d {prompt}" if tokens else f"-p {prompt} -n 0"
     threads = os.environ.get("OMP_NUM_THREADS") or os.cpu_count()
     flags = f"{sizes} -t {threads} -r 1 --no-warmup -o json".split()

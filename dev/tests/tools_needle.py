@@ -40,7 +40,7 @@ def test_only_its_own_files_are_replaced(tmp):
 
 @slow
 def test_a_model_recalls_only_what_it_can_see(tmp, monkeypatch):
-    """After the first stage of `make needle`. If both layers are local, they reach 6 tokens back."""
+    """After the first stage of `make needle`. Two local layers reach only 6 tokens back."""
     monkeypatch.setattr(passkey, "STAGES", passkey.STAGES[:1])
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     trainer = str(build("fp32") / "train_gpt_cp")

@@ -174,7 +174,7 @@ MUST_USE Error options_match_reference(const Config* config, const json_t* metad
                                        const char* path);
 
 // Fills RoPE's head_size / 2 frequencies, and returns the factor for Q and K (rope.c).
-double rope_frequencies(double* frequencies, const ModelConfig* model);
+double rope_frequencies(double* frequencies, const ModelConfig* c);
 
 // ---------------------------------------------------------------------------------------------
 // Validating them (config.c). These also compute the settings that are still UNSET.
