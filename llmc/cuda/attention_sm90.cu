@@ -448,7 +448,7 @@ DEVICE void backward_producer(Backward<D>& smem, const Arguments& args) {
     constexpr int QUERIES = Backward<D>::QUERIES;
     const Attention& a = args.a;
     for (uint32_t item = 0, n = 0;; item++) {
-        const unsigned number = uniform(lane_id() == 0 ? args.counters->take_number() : 0);
+        const int number = uniform(lane_id() == 0 ? (int)args.counters->take_number() : 0);
         const Piece piece = schedule_piece(&args.schedule, number);
         const int key = piece.tile * KEYS;
         const Span heads = a.query_heads_of(piece.head);
