@@ -372,7 +372,8 @@ struct Backward {
         Piece piece;  // of a tile of keys and a KV head
         Span heads;
         uint32_t item;
-        int last_query_tile, query_tiles;  // it takes every piece.count-th, downwards
+        // It visits query_tiles tiles, from last_query_tile downwards in strides of piece.count.
+        int last_query_tile, query_tiles;
     };
     struct alignas(16) Step {
         float lse[QUERIES];       // in base 2

@@ -94,8 +94,8 @@ static Machine cpu_machine(double memory, int ranks, int ranks_per_node) {
     };
 }
 
-// A GPU that the table lacks is taken to have the SMs of an A100, or from Hopper on those of an
-// H100. Its links are taken to be PCIe.
+// A GPU that the table lacks is taken to have SMs as fast as an A100's, or from Hopper on as fast
+// as an H100's. Its links are taken to be PCIe.
 static const GpuSpec* spec_of_device(DeviceInfo device) {
     static GpuSpec guess;
     const GpuSpec* known = find_gpu(device.name);

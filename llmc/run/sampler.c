@@ -202,6 +202,7 @@ void sampler_choose(Sampler* s, const floatX* logits, Range owned) {
     int64_t choice = 0;
     for (int64_t i = 0; i < count; i++) {
         const double uniform = ((double)(hash64(key, owned.first + i) >> 12) + 0.5) * 0x1p-52;
+        // The noise is at most 4.6 below 0.99, and at most 36.7 for any uniform of 52 bits.
         const double most_noise = uniform < 0.99 ? 5 : 40;
         if (x_to_float(host[i]) + s->config->temperature * most_noise <= best) {
             continue;  // this saves the two logarithms for nearly all ids
