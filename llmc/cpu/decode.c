@@ -5,10 +5,8 @@
 
 #include "simd.h"
 
-enum {
-    MIN_SPLIT = 128,
-    KEYS = 8
-};  // the keys of a thread's task, and those of one step of its loop
+enum { MIN_SPLIT = 128 };  // the fewest keys in a thread's task
+enum { KEYS = 8 };         // the keys in one step of its loop
 
 // The online softmax of one head, in base 2.
 typedef struct {
@@ -16,15 +14,24 @@ typedef struct {
     float max, sum;
 } HeadState;
 
+// A head's view of the next KEYS rows of the cache. While it works on a key, it prefetches `share`
+// elements of the rows after them. Prefetches in larger bursts would stall the arithmetic.
+typedef struct {
+    const floatX *k, *v;
+    int64_t pitch;
+    const floatX* ahead;
+    int64_t share;
+} HeadRows;
+
 // `keys` and `size` are constants in the copies that matter, so these loops unroll.
-INLINE void attend(HeadState* h, const floatX* k, const floatX* v, int64_t pitch, const int keys,
-                   const int size) {
+INLINE void attend(HeadState* h, HeadRows rows, const int keys, const int size) {
     float p[KEYS + LANES] = {0};  // padded to whole vectors
     float max = h->max;
     for (int j = 0; j < keys; j++) {
+        prefetch_x(rows.ahead + j * rows.share, rows.share);
         vec products = splat(0);
         for (int d = 0; d < size; d += LANES) {
-            products += load(h->q + d) * load_x(k + j * pitch + d, size - d);
+            products += load(h->q + d) * load_x(rows.k + j * rows.pitch + d, size - d);
         }
         p[j] = vec_sum(products);
         max = p[j] > max ? p[j] : max;
@@ -42,7 +49,7 @@ INLINE void attend(HeadState* h, const floatX* k, const floatX* v, int64_t pitch
     for (int d = 0; d < size; d += LANES) {
         vec values = splat(0);
         for (int j = 0; j < keys; j++) {
-            values += p[j] * load_x(v + j * pitch + d, size - d);
+            values += p[j] * load_x(rows.v + j * rows.pitch + d, size - d);
         }
         store(h->out + d, load(h->out + d) * rescale + values);
     }
@@ -60,18 +67,18 @@ static void attend_to_split(float* partial, const floatX* q, const floatX* kv, i
         }
     }
 
-    const int64_t share = ceil_div(KEYS * pitch, s->heads);  // of a step's elements
+    const int64_t share = ceil_div(pitch, s->heads);
     for (int64_t key = 0; key < keys; key += KEYS) {
-        const floatX* rows = kv + key * pitch;
         for (int h = 0; h < s->heads; h++) {
-            prefetch_x(rows + KEYS * pitch + h * share, share);
-            const floatX* k = rows + (s->first_head + h) / s->group * size;
+            const floatX* k = kv + key * pitch + (s->first_head + h) / s->group * size;
+            const floatX* ahead = kv + (key + KEYS) * pitch + h * KEYS * share;
+            const HeadRows rows = {k, k + pitch / 2, pitch, ahead, share};
             if (key + KEYS <= keys && size == 64) {
-                attend(&heads[h], k, k + pitch / 2, pitch, KEYS, 64);
+                attend(&heads[h], rows, KEYS, 64);
             } else if (key + KEYS <= keys && size == 128) {
-                attend(&heads[h], k, k + pitch / 2, pitch, KEYS, 128);
+                attend(&heads[h], rows, KEYS, 128);
             } else {
-                attend(&heads[h], k, k + pitch / 2, pitch, (int)min64(KEYS, keys - key), size);
+                attend(&heads[h], rows, (int)min64(KEYS, keys - key), size);
             }
         }
     }
