@@ -121,6 +121,7 @@ typedef struct {
     Weights weights;
     Activations acts;
     ContextParallel cp;
+    const CpMask *global_mask, *local_mask;
     Offload offload;
 
     int64_t N, C, F;
@@ -663,7 +664,7 @@ static void allocate_blocks(GPT* gpt, Use use, Arena* arena) {
             offload->saved_bytes = arena_used(arena, PERSISTENT) - used_before;
         }
         const bool is_local = gpt->weights.blocks[l].kind == LOCAL_LAYER;
-        blocks[l].attention.mask = &gpt->cp.masks[is_local ? gpt->cp.mask_count - 1 : 0];
+        blocks[l].attention.mask = is_local ? gpt->local_mask : gpt->global_mask;
         const int64_t host_bytes = offloads && l < layers - 2 ? offload->saved_bytes : 0;
         offload->blocks[l].saved = (char*)blocks[l].attention_norm.residual;  // which comes first
         offload->blocks[l].saved_on_host = ALLOC(arena, ON_HOST, char, host_bytes);
@@ -791,8 +792,8 @@ static void gpt_create(GPT* gpt, const Config* config, Mesh* mesh) {
     gpt->cp.projected.head_size = (int)c->head_size;
     gpt->cp.projected.group = (int)(c->heads / c->kv_heads);
     const int64_t local_layers = count_layers(c, LOCAL_LAYER);
-    cp_add_mask(&gpt->cp, 0, c->layers - local_layers);
-    cp_add_mask(&gpt->cp, c->window, local_layers);
+    gpt->global_mask = cp_add_mask(&gpt->cp, 0, c->layers - local_layers);
+    gpt->local_mask = cp_add_mask(&gpt->cp, c->window, local_layers);
     gpt->acts.blocks = HOST_ALLOC(BlockActivations, c->layers);
     gpt->offload.params = &gpt->params;
     gpt->offload.layers = c->layers;

@@ -363,7 +363,7 @@ def layers_from_config(said: dict[str, Any], layers: int) -> dict[str, str]:
         elif rope:
             letters += "S"
         else:
-            raise Problem("the model has a sliding window without RoPE, and the trainer has not")
+            raise Problem("the trainer cannot run a layer with a sliding window without RoPE")
     period = next(n for n in range(1, layers + 1) if letters[n:] == letters[:-n])
     pattern = "auto" if letters[:period] in ("S", "L") else letters[:period]
     return {"layer-pattern": pattern, "window": str(window if "S" in letters else 0)}

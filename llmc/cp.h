@@ -211,8 +211,8 @@ struct ContextParallel {
     Decoder decoder;
 };
 
-// Adds a mask, unless no layer has it.
-void cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers);
+// Adds a mask and returns it, unless no layer has it.
+const CpMask* cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers);
 
 // The buffers that all layers share. cp_free frees the host's part.
 void cp_allocate(ContextParallel* cp, Arena* arena);

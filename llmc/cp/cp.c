@@ -1,11 +1,14 @@
 // What the CP schemes share: their buffers, the micro-batch's key ranges, and the entry points.
 #include "llmc/cp.h"
 
-void cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers) {
-    if (layers > 0) {
-        assert(cp->mask_count < MAX_MASKS);
-        cp->masks[cp->mask_count++] = (CpMask){window, layers};
+const CpMask* cp_add_mask(ContextParallel* cp, int64_t window, int64_t layers) {
+    if (layers == 0) {
+        return NULL;
     }
+    assert(cp->mask_count < MAX_MASKS);
+    CpMask* mask = &cp->masks[cp->mask_count++];
+    *mask = (CpMask){window, layers};
+    return mask;
 }
 
 // A window hides the keys of distant ranks from every query. Such a step is left out, so its block

@@ -16,10 +16,12 @@ static int64_t slot_size(const ContextParallel* cp) {
     return ceil_div(cp->projected.heads, cp->ulysses->size) * partial_width(cp->shape.head_size);
 }
 
-// A rank's share of the prompt is padded for the layout, and it gets its share of the new tokens.
+// The cache holds this rank's share of the prompt, with its padding, and of the new tokens.
 void cp_allocate_cache(ContextParallel* cp, int64_t context, int shards, Arena* arena) {
     Decoder* d = &cp->decoder;
-    d->capacity = context / cp->ring->size + 2L * (shards + 1);
+    const int64_t most_padding = 2L * shards;  // that layout_make adds for each rank
+    const int64_t rounding = 2;                // each of the two shares is rounded up
+    d->capacity = context / cp->ring->size + most_padding + rounding;
     d->splits = ALLOC(arena, PERSISTENT, float, DECODE_SPLITS* slot_size(cp));
     d->slots = ALLOC(arena, PERSISTENT, float, cp->replicas->size* slot_size(cp));
 }
@@ -63,35 +65,48 @@ static void append_kv(const ContextParallel* cp, const CpLayer* layer) {
     copy_rows(x_rows(row, width / 2), x_rows(k, kv_width(all) / 2), 2, width / 2);  // K, then V
 }
 
-void decode_attention(ContextParallel* cp, floatX* out, const CpLayer* layer) {
+// Writes this rank's slot. Its keys are cut into splits, which run in parallel and are then merged.
+static void attend_to_own_keys(const ContextParallel* cp, const CpLayer* layer) {
     const Decoder* d = &cp->decoder;
     const AttentionShape* s = &cp->shape;
-    const int64_t width = partial_width(s->head_size);
-    const int64_t slot = slot_size(cp);
+    const int64_t first_head = ulysses_query_heads(cp, cp->ulysses->rank).first;
+    const floatX* q = layer->projected + first_head * s->head_size;
+    const floatX* kv = layer->cache + layer->mask->first_cached * kv_width(s);
+    const int64_t keys = d->count - layer->mask->first_cached;
+    const int splits = attention_decode(d->splits, q, kv, keys, s);
+
+    float* my_slot = d->slots + cp->replicas->rank * slot_size(cp);
+    const int64_t split_size = s->heads * partial_width(s->head_size);
+    attention_merge(my_slot, d->splits, splits, split_size, s->heads, s->head_size);
+}
+
+// `slots` are those of the CP ranks, by ring rank and then by Ulysses rank. The slots of one
+// Ulysses rank have the same heads, so those are merged over the ring.
+static void merge_slots(const ContextParallel* cp, floatX* out, const float* slots) {
+    const int head_size = cp->shape.head_size;
+    const int64_t ring_pitch = cp->ulysses->size * slot_size(cp);
+    float* merged = cp->decoder.splits;  // which are no longer needed
+    for (int rank = 0; rank < cp->ulysses->size; rank++) {
+        const Range heads = ulysses_query_heads(cp, rank);
+        attention_merge(merged, slots + rank * slot_size(cp), cp->ring->size, ring_pitch,
+                        (int)heads.count, head_size);
+        copy_rows(x_rows(out + heads.first * head_size, head_size),
+                  float_rows(merged, partial_width(head_size)), heads.count, head_size);
+    }
+}
+
+void decode_attention(ContextParallel* cp, floatX* out, const CpLayer* layer) {
+    const Decoder* d = &cp->decoder;
     if (d->appends) {
         append_kv(cp, layer);
     }
+    attend_to_own_keys(cp, layer);
 
-    // This rank's keys, in splits that run in parallel.
-    const int64_t first = layer->mask->first_cached;
-    const floatX* q =
-        layer->projected + ulysses_query_heads(cp, cp->ulysses->rank).first * s->head_size;
-    const int splits =
-        attention_decode(d->splits, q, layer->cache + first * kv_width(s), d->count - first, s);
-    attention_merge(d->slots + cp->replicas->rank * slot, d->splits, splits, s->heads * width,
-                    s->heads, s->head_size);
-
-    // All ranks' keys. The slots are in the order of the mesh: by DP, ring and Ulysses rank.
-    const int ranks = cp->ring->size * cp->ulysses->size;
-    if (ranks > 1) {
-        comm_wait(comm_all_gather(cp->replicas, d->slots, slot, DTYPE_F32));
+    // The group of replicas has the CP ranks of each DP rank in turn.
+    const int cp_ranks = cp->ring->size * cp->ulysses->size;
+    if (cp_ranks > 1) {
+        comm_wait(comm_all_gather(cp->replicas, d->slots, slot_size(cp), DTYPE_F32));
     }
-    const float* slots = d->slots + (cp->replicas->rank - cp->replicas->rank % ranks) * slot;
-    for (int rank = 0; rank < cp->ulysses->size; rank++) {
-        const Range heads = ulysses_query_heads(cp, rank);
-        attention_merge(d->splits, slots + rank * slot, cp->ring->size, cp->ulysses->size * slot,
-                        (int)heads.count, s->head_size);
-        copy_rows(x_rows(out + heads.first * s->head_size, s->head_size),
-                  float_rows(d->splits, width), heads.count, s->head_size);
-    }
+    const int first_cp_rank = cp->replicas->rank / cp_ranks * cp_ranks;
+    merge_slots(cp, out, d->slots + first_cp_rank * slot_size(cp));
 }

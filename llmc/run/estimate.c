@@ -123,6 +123,7 @@ static void make_examples(Estimator* e, const DataLoader* data) {
     count = e->micro_batches * e->micro_batch_size;
 
     const int64_t local = count_layers(&c->model, LOCAL_LAYER);
+    const int64_t global = c->model.layers - local;
     double pairs = 0;
     for (int64_t n = 0; n < count; n++) {
         e->examples[n] = batch_create(1, length + 2L * e->machine->ranks);  // any layout's padding
@@ -131,8 +132,12 @@ static void make_examples(Estimator* e, const DataLoader* data) {
         } else {
             draw_documents(&e->examples[n], length, c->data.doc_mask ? c->plan.doc_length : 0);
         }
-        pairs += (double)local * count_pairs(mask_of(e, n, c->model.window), length);
-        pairs += (double)(c->model.layers - local) * count_pairs(mask_of(e, n, 0), length);
+        if (local > 0) {
+            pairs += (double)local * count_pairs(mask_of(e, n, c->model.window), length);
+        }
+        if (global > 0) {
+            pairs += (double)global * count_pairs(mask_of(e, n, 0), length);
+        }
     }
     e->ideal_tiles = fmax(pairs, 1) / (TILE * TILE) / (double)count;
 }

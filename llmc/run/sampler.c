@@ -173,7 +173,10 @@ int64_t sampler_start_prefill(Sampler* s) {
     while (s->document > s->first && s->tokens[s->document] != s->eot) {
         s->document--;
     }
-    progress_begin("sample", s->step, s->count == s->prompt ? 1 : 0);
+
+    // Once the text has begun, lines of progress would break into it, so there are none.
+    const bool shows_progress = s->count == s->prompt;
+    progress_begin("sample", s->step, shows_progress ? 1 : 0);
     return s->count - s->first;
 }
 
