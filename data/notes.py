@@ -4,6 +4,7 @@ import re
 import sys
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 
 counts: Counter[str] = Counter()
 first_seen: dict[str, str] = {}
@@ -23,6 +24,11 @@ def one_line(error: Exception) -> str:
 def printable(text: object) -> str:
     """A message may quote a user's file, whose escape codes must not reach the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def listed(items: Iterable[str]) -> str:
+    shown = sorted(items)
+    return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if shown[20:] else "")
 
 
 def warn(message: str, where: str, count: int = 1) -> None:

@@ -12,7 +12,7 @@ import torch
 import transformers
 import weights
 from files import reject_lfs_pointer
-from notes import Problem, one_line, printable
+from notes import Problem, listed, one_line, printable
 from tensors import LazyTensors, Tensors, open_safetensors
 from weights import Settings
 
@@ -122,11 +122,9 @@ def read_state(source: str, config: transformers.PreTrainedConfig, settings: Set
 
     shapes = weights.their_shapes(settings)
     if missing := shapes.keys() - places.keys():
-        raise Problem(f"{source} lacks the weights {weights.listed(missing)}")
+        raise Problem(f"{source} lacks the weights {listed(missing)}")
     if unused := places.keys() - shapes.keys():
-        raise Problem(
-            f"{source} has tensors that its config does not use: {weights.listed(unused)}"
-        )
+        raise Problem(f"{source} has tensors that its config does not use: {listed(unused)}")
     for name, shape in shapes.items():
         weights.check_shape(name, load(name), shape)
     return LazyTensors(places, load)
@@ -150,8 +148,8 @@ def read_transformers(source: str) -> tuple[Settings, Tensors]:
     except Exception as error:
         raise Problem(f"cannot load {source}: {one_line(error)}") from error
     if used := [key for key in weights.dropouts(config) if getattr(config, key)]:
-        print(printable(f"note: the trainer has no dropout, so it ignores {weights.listed(used)}"))
+        print(printable(f"note: the trainer has no dropout, so it ignores {listed(used)}"))
     defaults = type(config)(bos_token_id=None, eos_token_id=None)
-    if unknown := weights.listed(config.to_dict().keys() - defaults.to_dict().keys()):
+    if unknown := listed(config.to_dict().keys() - defaults.to_dict().keys()):
         print(printable(f"note: transformers' model and the trainer do not use {unknown}"))
     return settings, weights.from_transformers(settings, state)

@@ -5,7 +5,6 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ try:
     import torch
     import transformers
     from files import reject_lfs_pointer
-    from notes import Problem, one_line, printable
+    from notes import Problem, listed, one_line, printable
     from staging import staged
     from tensors import LazyTensors, Tensors, open_safetensors, write_safetensors
 except ImportError as missing:
@@ -92,11 +91,6 @@ def crc(tensor: Any, start: int = 0) -> int:
 def metadata_crc(settings: Settings) -> str:
     pairs = (f"{key}={value}" for key, value in settings.items() if key != "crc32")
     return f"{sum(zlib.crc32(original_bytes(pair)) for pair in pairs) % 2**32:08x}"
-
-
-def listed(items: Iterable[str]) -> str:
-    shown = sorted(items)
-    return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if shown[20:] else "")
 
 
 def newest_checkpoint(path: Path) -> Path:

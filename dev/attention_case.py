@@ -1,0 +1,123 @@
+"""A case of dev/check.py for attention alone, and the float64 attention that is its reference."""
+
+import argparse
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from judge import BATCH, REFERENCE
+from notes import Problem
+from safetensors.torch import save_file
+from torch.utils.checkpoint import checkpoint
+
+MOST_SCORES = 1 << 22  # that exist at a time
+
+
+def count(text: str) -> int:
+    """As the trainer reads a number, such as 128K."""
+    if not (match := re.fullmatch(r"(\d+)([KM]?)", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 128K")
+    return int(match[1]) * {"": 1, "K": 1 << 10, "M": 1 << 20}[match[2]]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    def add(*names: str, default: int | None, text: str) -> None:
+        parser.add_argument(*names, type=count, default=default, metavar="N", help=text)
+
+    add("-b", "--batch", default=1, text="sequences [1]")
+    add("-t", "--seq-len", default=1024, text="tokens in each sequence [1024]")
+    add("--heads", default=8, text="query heads [8]")
+    add("--kv-heads", default=None, text="key and value heads [--heads]")
+    add("--head-size", default=64, text="the width of a head [64]")
+    add("--window", default=0, text="a token sees itself and N-1 before it; 0 is none [0]")
+    add("--seed", default=42, text="for the inputs and the documents [42]")
+    documents = "each sequence has four documents, and a token attends only to its own"
+    parser.add_argument("--doc-mask", action="store_true", help=documents)
+
+
+def draw_positions(batch: int, length: int, documents: int) -> Any:
+    """Returns (batch, length): each token's position in its document. The lengths are random."""
+    starts = torch.zeros(batch, length, dtype=torch.int64)
+    for row in starts:
+        chosen = 1 + torch.randperm(length - 1)[: documents - 1]
+        row[chosen] = chosen
+    return torch.arange(length) - starts.cummax(1).values
+
+
+def attend(q: Any, k: Any, v: Any, is_seen: Any) -> tuple[Any, Any]:
+    """The plain formula. h is a KV head, and g one of the query heads that share it."""
+    q = q.unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", q / math.sqrt(q.shape[-1]), k)
+    scores = scores.masked_fill(~is_seen, -math.inf)
+    out = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v)
+    return out.flatten(1, 2), scores.detach().logsumexp(-1).flatten(0, 1).T
+
+
+def attention(q: Any, k: Any, v: Any, positions: Any, window: int) -> tuple[Any, Any]:
+    """Takes (tokens, heads, head size), and returns the output and the log-sum-exp.
+
+    It takes a few queries at a time, with all their keys, and the backward pass recomputes their
+    scores. So any length fits in memory, and there is no merge that could be wrong.
+    """
+    tokens, heads, _ = q.shape
+    index = torch.arange(tokens, device=q.device)
+    reach = positions.clamp(max=window - 1) if window else positions
+    first_key = index - reach
+    stride = min(max(MOST_SCORES // (heads * int(reach.max() + 1)), 64), 512)
+
+    def attend_from(begin: int, queries: Any) -> tuple[Any, Any]:
+        rows = slice(begin, begin + stride)
+        keys = slice(int(first_key[begin]), begin + stride)
+        is_seen = (index[keys] >= first_key[rows, None]) & (index[keys] <= index[rows, None])
+        return attend(queries, k[keys], v[keys], is_seen)
+
+    parts = [
+        checkpoint(attend_from, n * stride, queries, use_reentrant=False)
+        for n, queries in enumerate(q.split(stride))
+    ]
+    return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+
+
+def reference_results(batch: dict[str, Any], positions: Any, window: int, device: str) -> Any:
+    inputs = {name: batch[name].to(device, torch.float64).requires_grad_() for name in "qkv"}
+    q, k, v = (x.flatten(0, 1) for x in inputs.values())
+    out, lse = attention(q, k, v, positions.flatten().to(device), window)
+    out.backward(batch["dout"].flatten(0, 1).to(out))
+    results = {"out": out.unflatten(0, positions.shape), "lse": lse.unflatten(0, positions.shape)}
+    results |= {f"d{name}": x.grad for name, x in inputs.items()}
+    return {name: x.detach().float().cpu().contiguous() for name, x in results.items()}
+
+
+def write(folder: Path, args: argparse.Namespace) -> str:
+    """Returns what the user has to do with the case."""
+    kv_heads = args.heads if args.kv_heads is None else args.kv_heads
+    if min(args.batch, args.seq_len, args.heads, kv_heads, args.head_size) < 1:
+        raise Problem("-b, -t, --heads, --kv-heads and --head-size must be at least 1")
+    if args.heads % kv_heads:
+        raise Problem(f"--kv-heads {kv_heads} must divide --heads {args.heads}")
+    if args.batch * args.seq_len > 1 << 30:
+        raise Problem("a case has at most 2^30 tokens, which is -b x -t")
+
+    # The scores have a deviation of 1. The inputs are exact in bf16, so they serve any precision.
+    torch.manual_seed(args.seed % 2**64)
+    heads = {"q": args.heads, "k": kv_heads, "v": kv_heads, "dout": args.heads}
+    batch = {
+        name: torch.randn(args.batch, args.seq_len, n, args.head_size).bfloat16().float()
+        for name, n in heads.items()
+    }
+    positions = draw_positions(args.batch, args.seq_len, 4 if args.doc_mask else 1)
+    starts = (positions.flatten() == 0).nonzero().flatten().tolist()
+    batch["cu_seqlens"] = torch.tensor([*starts, positions.numel()], dtype=torch.int32)
+    save_file(batch, folder / BATCH, {"window": str(args.window)})
+
+    results = reference_results(batch, positions, args.window, args.device)
+    save_file(results, folder / REFERENCE, {"case": "attention", "tokens": str(positions.numel())})
+    window = f", and at most {args.window - 1} tokens before itself" if args.window else ""
+    return (
+        f"{BATCH} has q and dout as {tuple(batch['q'].shape)}, k and v as "
+        f"{tuple(batch['k'].shape)}, and cu_seqlens.\n"
+        f"Attention is causal: a token sees its own document{window}.\n"
+        "Save out, lse, dq, dk and dv in a safetensors file."
+    )
