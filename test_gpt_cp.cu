@@ -2,7 +2,8 @@
 //
 // The reference is the float64 GPT in dev/float64/, or a file that --dump-grads wrote in another
 // run: the trainer's, or PyTorch's by dev/reference.py. The measure is each tensor's relative L2
-// error, |ours - reference| / |reference|. docs/reference.md explains the rules below.
+// error, |ours - reference| / |reference|. docs/checking.md explains the rules below.
+// dev/judge.py applies the same rules to other implementations.
 #define TESTING
 #include "train_gpt_cp.cu"  // NOLINT(bugprone-suspicious-include)
 

@@ -67,7 +67,7 @@ def test_the_example_changes(tmp):
         result = run(["bash", "-c", f"{command} -t 100"], cwd=clone, env=settings)
         assert f"\n{verdict}: " in f"{result.out}\n{result.err}", str(result)
         verdicts.append(verdict)
-    assert verdicts == ["FAIL", "PASS", "PASS", "error", "PASS"]
+    assert verdicts == ["FAIL", "PASS", "PASS", "PASS"]
 
     assert "direct" in result.out.partition("\nPASS")[0]
     plan = run("./train_gpt_cp --plan 4 -t 4K --all-layouts", cwd=clone).succeeds()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, build, build_cuda, run, train
+from test_plan import plans
 
 PAGES = ["README.md", "data/README.md", "dev/gpusim/README.md"]
 PAGES += sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
@@ -60,6 +61,24 @@ def test_no_dependency_cycles(device):
 def test_the_reference_has_the_help():
     page = (ROOT / "docs/reference.md").read_text()
     assert f"```text\n{train('--help').succeeds().out}```" in page, "run `make flags`"
+
+
+def test_the_guide_has_todays_plans():
+    guide = (ROOT / "docs/guide.md").read_text()
+    rows = re.findall(r"^\| `(-r \d|--offload \w+)` \| ([\d.]+) \| ([\d.]+) \|", guide, re.M)
+    assert len(rows) == 5
+    for flags, *sizes in rows:
+        offload = "" if "offload" in flags else "--offload none"
+        (plan,) = plans("-e qwen3-0.6b -t 128K --plan 1 --gpu rtx3060", flags, offload).values()
+        assert [f"{size / 2**30:.3g}" for size in (plan.memory, plan.host)] == sizes
+
+    listed = plans("-e llama3-8b -t 128K --plan 8 --gpu h200 --cp 8 -z 1 -r 0")
+    ring, ulysses, contiguous = (
+        listed[f"--cp 8 {how} -z 1 -r 0"]
+        for how in ("--cp-layout zigzag", "--cp-scheme ulysses", "--cp-layout contiguous")
+    )
+    assert f"which is {ring.sent / 2**30:.0f} GiB" in guide and f"= {contiguous.balance}," in guide
+    assert "which is 17.5 GiB" in guide and 17.5 < ulysses.sent / 2**30 < 17.7
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ void defaults_for_model(Run* run) {
 }
 
 // ---------------------------------------------------------------------------------------------
-// Training. docs/training.md has the sweep that the optimizer's defaults come from.
+// Training. docs/training.md says where the optimizer's defaults come from.
 
 static double with_two_digits(double value) {
     char text[16];
