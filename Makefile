@@ -2,7 +2,7 @@
 # make demo [DATA=file]                          train up to 128K context under mpirun
 # make needle                                    teach a model to recall a passkey across 128K tokens
 # make lessons, make compare                     the guide's programs
-# make test                                      the tests; also test-builds, -gpusim, -tools, -sanitized, -long
+# make test                                      the main tests; docs/contributing.md lists the others
 # make install PREFIX=dir, make dist
 # make lint, make format, make bench, make pictures, make python, make clean
 #
@@ -58,7 +58,7 @@ DEV_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard dev/tests/*.c dev/bench/*.c
     dev/lessons/wall.c)
 
 .PHONY: all programs dev-programs toolchain mpi libraries demo test test-long test-gpusim test-tools bench lint format clean \
-    needle lessons compare pictures python flags install dist test-sanitized test-open-mpi-5 test-builds pytest
+    needle lessons compare pictures python flags install dist test-sanitized test-open-mpi-5 test-builds test-sweeps pytest
 .SECONDARY:
 
 all: programs
@@ -118,6 +118,9 @@ pytest:
 
 test: pytest
 	@scripts/setup.sh python $(PYTEST) dev/tests/test_*.py
+
+test-sweeps: pytest
+	@SWEEPS=1 scripts/setup.sh python $(PYTEST) dev/tests/test_*.py
 
 # The tests that depend on the launcher, with the makers' wheel of Open MPI 5 instead of the system's.
 MPI_5 := $(CURDIR)/build/open-mpi-5

@@ -3,11 +3,15 @@
 Each test has a label: its file, its name and its first three parameters, as in
 `gradients.matrix fp32 | 2 | --cp 2`. The environment variable ONLY holds words, and a test runs if
 its label contains one of them. The report has one line for each test, and ends with the totals.
+
+A test that is marked `sweep(n)` has too many cases for `make test`, which runs every n-th of them.
+`make test-sweeps` runs the others, by setting SWEEPS=1. With ONLY, every case that matches runs.
 """
 
 import os
 import shlex
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -55,12 +59,20 @@ def label_of(test):
 
 
 def pytest_collection_modifyitems(config, items):
-    words = shlex.split(os.environ.get("ONLY", "")) or [""]
+    words = shlex.split(os.environ.get("ONLY", ""))
     selected, deselected = [], []
+    cases = Counter()
     for test in items:
         label = label_of(test)
         test.user_properties.append(("label", label))
-        (selected if any(word in label for word in words) else deselected).append(test)
+        sweep = test.get_closest_marker("sweep")
+        is_for_sweeps = bool(sweep) and cases[test.function] % sweep.args[0] != 0
+        cases[test.function] += 1
+        if words:
+            runs = any(word in label for word in words)
+        else:
+            runs = is_for_sweeps == bool(os.environ.get("SWEEPS"))
+        (selected if runs else deselected).append(test)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
 

@@ -6,6 +6,7 @@ import shutil
 from collections import defaultdict
 
 import pytest
+from gpusim_basics import train
 from harness import (
     ROOT,
     SMALL,
@@ -16,7 +17,6 @@ from harness import (
     sample_text,
     simulate,
 )
-from test_cuda import train
 from test_plan import plans
 
 ATTENTION = "hopper_|flash_|plain_"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import harness
 import pytest
+from gpusim_basics import check, train
 from harness import (
     ROOT,
     SMALL,
@@ -20,7 +21,6 @@ from harness import (
     slow,
     slow_case,
 )
-from test_cuda import check, train
 from test_decoding import DECODED, DECODING_LAYOUTS
 from test_gradients import ARCHS, MASKS, MODEL, PRECISIONS, SCHEMES, YARN
 

@@ -3,8 +3,8 @@
 import re
 
 import pytest
+from gpusim_basics import check, train
 from harness import SMALL, build_cuda, checkpoint, mutant, sample_text, simulate
-from test_cuda import check, train
 
 ORDERS = [f"--seed {seed} --sms {sms}" for seed, sms in enumerate([2, 2, 3, 4, 132, 1])]
 

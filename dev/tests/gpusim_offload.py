@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from gpusim_basics import check, train
 from gpusim_cluster import can_overlap, read_streams, read_totals
 from harness import SMALL, checkpoint, mutant, sample_text, simulate
-from test_cuda import check, train
 
 STEPS = f"{SMALL} --layers 4 -t 32 -d 128 -x 2 -c 0.1 --clip 0.5"
 

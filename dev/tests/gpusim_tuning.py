@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from gpusim_basics import train
 from gpusim_simulator import program
 from harness import build_cuda, need_cuda, run, sample_text, simulate
-from test_cuda import train
 
 CONSUMER_GPUS = {86: "rtx3060", 89: "rtx4090", 120: "rtx5090"}
 

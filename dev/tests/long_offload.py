@@ -3,10 +3,10 @@
 import re
 
 import pytest
+from gpusim_basics import train
 from gpusim_cluster import read_totals
 from gpusim_offload import read_moves
 from harness import sample_text
-from test_cuda import train
 from test_plan import plans
 
 PCIE_RATE = 25e9

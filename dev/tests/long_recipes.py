@@ -4,10 +4,10 @@ import itertools
 import re
 
 import pytest
+from gpusim_basics import train
 from gpusim_cluster import read_totals
 from gpusim_cuda import RECIPES, dry_run_recipe
 from harness import sample_text
-from test_cuda import train
 from test_plan import plans
 
 

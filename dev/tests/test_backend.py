@@ -49,6 +49,7 @@ def test_program(name):
     run(build("fp32") / "dev/tests" / name).succeeds()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "ranks, precision, single_copy",
     [(2, "fp32", "none"), (3, "bf16", "none"), (3, "fp32", "emulated")],

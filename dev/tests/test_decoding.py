@@ -28,6 +28,7 @@ def compare_logits(*flags, ranks=1, precision="fp32"):
     return re.search(r"at most \S+", out)[0]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("arch", ["gpt", "llama", "qwen3"])
 @pytest.mark.parametrize("ranks, layout", DECODING_LAYOUTS)
 def test_cached_logits(note, ranks, layout, arch):

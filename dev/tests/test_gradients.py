@@ -51,6 +51,7 @@ def matrix():
             )
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("precision, ranks, flags", list(matrix()))
 def test_matrix(precision, ranks, flags):
     check(
@@ -58,17 +59,20 @@ def test_matrix(precision, ranks, flags):
     ).passes()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("scheme, mask", list(itertools.product(SCHEMES, MASKS)))
 def test_every_mask_in_fp32(scheme, mask):
     """A window that is off by one gives an error that bf16's tolerance can hide."""
     check(MODEL, "-t 173 -b 2 --cp 3", scheme, mask, ranks=3).passes()
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("precision, arch, mask", list(itertools.product(PRECISIONS, ARCHS, MASKS)))
 def test_one_rank(precision, arch, mask):
     check("-t 600", arch, mask, precision=precision).passes()
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("precision, scheme", list(itertools.product(PRECISIONS, SCHEMES)))
 def test_ten_steps_on_every_axis(precision, scheme):
     """CP 2 x TP 2 x SP x DP 2, with clipping and weight decay at work."""
@@ -113,6 +117,7 @@ SPECIAL = [
 ]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "precision, ranks, flags", [(precision, *case) for case in SPECIAL for precision in PRECISIONS]
 )
@@ -144,12 +149,14 @@ def random_case(seed):
     return tp * ulysses * ring * dp, " ".join(flags)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_shape(seed):
     ranks, flags = random_case(seed)
     check(flags, ranks=ranks, precision=PRECISIONS[seed % 2]).passes()
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_bf16_error_does_not_grow_with_cp(note, scheme):
     one = check("--heads 8", precision="bf16").passes().errors()
@@ -209,6 +216,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_catches(tmp, note, fault):
     *edit, ranks, flags = FAULTS[fault]

@@ -106,6 +106,7 @@ def test_tokenizer_file(tmp):
         train(*flags).rejects("table", phrase)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("scheme", ["ring", "ulysses", "megatron"])
 def test_recall_across_ranks(tmp, note, scheme):
     """Each sequence has a letter at 20, and again at 62. No layout has 20 and 61 on one rank."""

@@ -28,6 +28,7 @@ def matrix():
         yield ranks, f"{mesh} {scheme} {mode} {level} {next(archs)} {next(masks)}"
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("ranks, flags", list(matrix()))
 def test_gradients(ranks, flags):
     check(MODEL, "--layers 4 -t 61 -b 2 -d 427 --loss-chunk 50", flags, ranks=ranks).passes()

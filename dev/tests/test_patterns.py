@@ -29,6 +29,7 @@ def matrix():
     yield 8, f"--cp 4 --ulysses 2 --tp 2 --sp --cp-scheme balanced {PATTERNS[3]}"
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("ranks, flags", list(matrix()))
 def test_gradients(ranks, flags):
     check(MODEL, "--layers 3 -t 173 -b 2", flags, ranks=ranks).passes()

@@ -7,8 +7,8 @@ import pytest
 from harness import ROOT, SMALL, checkpoint, run, sample_text
 
 
-@pytest.mark.parametrize("source", ["tarball", "clone"])
-def test_install(tmp, source):
+def install(tmp, source):
+    """Returns the prefix. The sources are gone afterwards."""
     copy, prefix = tmp / "a copy", tmp / "a prefix"
     if source == "tarball":
         run("make dist", [f"DIST=gpt_cp-{os.getpid()}"]).succeeds()
@@ -21,6 +21,12 @@ def test_install(tmp, source):
         pytest.skip("this is no git checkout")
     run("make -j2 DEVICE=cpu CFLAGS=-O0 install", [f"PREFIX={prefix}"], cwd=copy).succeeds()
     shutil.rmtree(copy)
+    return prefix
+
+
+@pytest.mark.parametrize("source", ["tarball", "clone"])
+def test_install(tmp, source):
+    prefix = install(tmp, source)
     mpirun = prefix / "share/gpt_cp/scripts/mpirun.sh", 2
     flags = "-i", sample_text(tmp), SMALL, "-t 32 -x 1 --cp 2"
     run(*mpirun, prefix / "bin/train_gpt_cp", *flags, "-o run", cwd=tmp).succeeds()
