@@ -54,6 +54,10 @@ class ShardWriter:
         self.file = None
 
 
+def counted(documents: int) -> str:
+    return "1 document" if documents == 1 else f"{documents:,} documents"
+
+
 def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
     """Best-fit decreasing: the longest item goes first, into the fullest bin that has room for it.
     Returns the indices in each bin, with the bins and their items in the order of the input."""
@@ -163,11 +167,11 @@ class Split:
         self.writer.close()
 
     def report(self) -> None:
-        print(f"{self.name}: {self.total:,} tokens in {self.documents.total():,} documents")
+        print(f"{self.name}: {self.total:,} tokens in {counted(self.documents.total())}")
         for bits, count in sorted(self.documents.items()):
             span = f"{1 << bits - 1:,} to {(1 << bits) - 1:,}"
             share = self.tokens[bits] / self.total
-            print(f"{span:>28} tokens long: {count:>9,} documents, {share:6.1%} of the tokens")
+            print(f"{span:>28} tokens long: {counted(count):>19}, {share:6.1%} of the tokens")
         if self.masked and self.total:
             print(f"  {self.targets:,} targets, {self.targets / self.total:.1%} of the tokens")
         if self.pack and self.total:

@@ -151,5 +151,5 @@ def read_transformers(source: str) -> tuple[Settings, Tensors]:
         print(printable(f"note: the trainer has no dropout, so it ignores {listed(used)}"))
     defaults = type(config)(bos_token_id=None, eos_token_id=None)
     if unknown := listed(config.to_dict().keys() - defaults.to_dict().keys()):
-        print(printable(f"note: transformers' model and the trainer do not use {unknown}"))
+        print(printable(f"note: here, as in transformers, these fields have no effect: {unknown}"))
     return settings, weights.from_transformers(settings, state)

@@ -81,12 +81,14 @@ kv = torch.stack([mine["k"], mine["v"]], 1)
 out, lse = forward(q, kv)
 dq, dkv = backward(dout, q, kv, out, lse)
 
-# Rank 0 gathers the shards, and saves them in the shapes of the case.
-shard = {"out": out.flatten(1, 2), "lse": lse.flatten(1), "dq": dq.flatten(1, 2)}
-shard |= {"dk": dkv[:, 0], "dv": dkv[:, 1]}
-shards: list[Any] = [None] * ranks
-dist.all_gather_object(shards, shard)
+# Each rank puts its tokens into a tensor of zeros, so the sum over the ranks is the whole result.
+results = {"out": out.flatten(1, 2), "lse": lse.flatten(1), "dq": dq.flatten(1, 2)}
+results |= {"dk": dkv[:, 0], "dv": dkv[:, 1]}
+for name, shard in results.items():
+    whole = shard.new_zeros(sequences * length, *shard.shape[1:])
+    whole[tokens_of[rank]] = shard
+    dist.all_reduce(whole)
+    results[name] = whole.unflatten(0, (sequences, length))
 if rank == 0:
-    whole = {x: torch.cat([s[x] for s in shards]).unflatten(0, (sequences, length)) for x in shard}
-    save_file(whole, sys.argv[2])
+    save_file(results, sys.argv[2])
 dist.destroy_process_group()

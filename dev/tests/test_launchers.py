@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
@@ -205,17 +206,18 @@ def test_slurm_requeues_at_its_time_limit(tmp, script_in_a_step, flag):
 
 @pytest.mark.parametrize("names", ["SIGINT SIGINT", "SIGKILL"])
 def test_no_rank_outlives_the_script(tmp, script_in_a_step, names):
-    """These ranks ignore SIGUSR1."""
-    rank = ["sh", "-c", 'trap "" USR1; echo $$ >"$0/pid"; echo "step    1/1"; exec sleep 99', tmp]
+    """The rank ignores SIGUSR1. It holds a pipe open, which therefore ends when the rank does."""
+    os.mkfifo(tmp / "pipe")
+    pipe = os.open(tmp / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    rank = ["sh", "-c", 'trap "" USR1; exec 3>"$0/pipe"; echo "step    1/1"; exec sleep 99', tmp]
     job = script_in_a_step(ROOT / "scripts/mpirun.sh", 1, rank)
+    assert not select.select([pipe], [], [], 0)[0]
     for name in names.split():
         os.killpg(job.pid, getattr(signal, name))
         time.sleep(0.5)
     job.wait(60)
-    deadline = time.monotonic() + 30
-    while run("ps -o stat= -p", int((tmp / "pid").read_text())).out.strip()[:1] not in ("", "Z"):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    assert select.select([pipe], [], [], 30)[0]
+    os.close(pipe)
 
 
 @pytest.mark.parametrize(

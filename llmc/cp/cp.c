@@ -47,7 +47,8 @@ void cp_allocate(ContextParallel* cp, Arena* arena) {
         ALLOC(arena, ATTENTION_BACKWARD, float, cp->projected.queries * cp->projected.heads);
     for (CpMask* mask = cp->masks; mask < cp->masks + cp->mask_count; mask++) {
         choose_steps(mask, cp);
-        if (mask == cp->masks || mask->scheme != cp->masks[0].scheme) {
+        const bool shares_buffers = mask != cp->masks && mask->scheme == cp->masks[0].scheme;
+        if (!shares_buffers) {
             mask->scheme->allocate(cp, arena);
         }
         mask->range_arrays = ALLOC(arena, PERSISTENT, int32_t, 2 * cp->shape.queries * mask->steps);
@@ -159,18 +160,22 @@ void cp_count_work(CpWork* work, const ContextParallel* cp, const Group* dp) {
     }
 }
 
+static bool is_decoding(const ContextParallel* cp) {
+    return cp->decoder.tokens != NULL;
+}
+
 void cp_scatter_heads(ContextParallel* cp, const CpLayer* layer) {
-    if (cp->ulysses->size > 1 && !cp->decoder.tokens) {
+    if (cp->ulysses->size > 1 && !is_decoding(cp)) {
         ulysses_scatter_qkv(cp, layer);
     }
 }
 
 void cp_attention_forward(ContextParallel* cp, floatX* out, const CpLayer* layer) {
-    if (cp->decoder.tokens) {
+    if (is_decoding(cp)) {
         decode_attention(cp, out, layer);
         return;
     }
-    if (layer->cache) {
+    if (layer->cache) {  // this is a prompt
         copy_kv_out(cp, layer->cache, layer->qkv);
     }
     if (cp->ulysses->size > 1) {

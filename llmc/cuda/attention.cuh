@@ -73,7 +73,7 @@ struct Attention {
         schedule.pieces = pieces ? pieces : schedule.pieces;
         return schedule;
     }
-    bool is_only_block() const {  // then there may be no buffer for a partial output
+    HOST_AND_DEVICE bool is_only_block() const {  // then a partial output may have no buffer
         return is_first && is_last;
     }
 };
@@ -306,7 +306,7 @@ template <int ROWS, int D>
 DEVICE void write_dkv(const Attention& a, int kv_head, Span keys, const Accumulator<ROWS, D>& dk,
                       const Accumulator<ROWS, D>& dv, float dk_scale, Turn turn, Span queries) {
     const bool is_first = turn.is_first() && queries.first == 0;
-    const bool is_last = turn.is_last && queries.end == a.queries && a.is_first && a.is_last;
+    const bool is_last = turn.is_last && queries.end == a.queries && a.is_only_block();
     turn.begin(BLOCK_TOKENS / ROWS);
     add_term(a.dk, kv_head, keys, dk, is_first, is_last, dk_scale);
     add_term(a.dv, kv_head, keys, dv, is_first, is_last, 1);

@@ -194,8 +194,8 @@ __global__ void plain_dkv_kernel(Attention a) {
         }
     }
     if (keys.contains(key)) {
-        dk.write(a.dk, kv_head, key, true, a.is_first && a.is_last);
-        dv.write(a.dv, kv_head, key, true, a.is_first && a.is_last);
+        dk.write(a.dk, kv_head, key, true, a.is_only_block());
+        dv.write(a.dv, kv_head, key, true, a.is_only_block());
     }
 }
 
