@@ -3,16 +3,16 @@
 import argparse
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from judge import BATCH, REFERENCE
 from notes import Problem
-from safetensors.torch import save_file
-from torch.utils.checkpoint import checkpoint
+from tensors import write_safetensors
 
-MOST_SCORES = 1 << 22  # that exist at a time
+MOST_SCORES = 1 << 21  # in a chunk, unless that would be very few queries
 
 
 def count(text: str) -> int:
@@ -46,38 +46,63 @@ def draw_positions(batch: int, length: int, documents: int) -> Any:
     return torch.arange(length) - starts.cummax(1).values
 
 
-def attend(q: Any, k: Any, v: Any, is_seen: Any) -> tuple[Any, Any]:
-    """The plain formula. h is a KV head, and g one of the query heads that share it."""
-    q = q.unflatten(1, (k.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", q / math.sqrt(q.shape[-1]), k)
-    scores = scores.masked_fill(~is_seen, -math.inf)
-    out = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v)
-    return out.flatten(1, 2), scores.detach().logsumexp(-1).flatten(0, 1).T
+def scores_of(q: Any, k: Any, is_seen: Any) -> Any:
+    """In an einsum, h is a KV head, and g one of the query heads that share it."""
+    q = q.unflatten(1, (k.shape[1], -1)) / math.sqrt(q.shape[-1])
+    return torch.einsum("qhgd,khd->hgqk", q, k).masked_fill(~is_seen, -math.inf)
 
 
-def attention(q: Any, k: Any, v: Any, positions: Any, window: int) -> tuple[Any, Any]:
-    """Takes (tokens, heads, head size), and returns the output and the log-sum-exp.
+def output_of(scores: Any, v: Any) -> Any:
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
 
-    It takes a few queries at a time, with all their keys, and the backward pass recomputes their
-    scores. So any length fits in memory, and there is no merge that could be wrong.
-    """
-    tokens, heads, _ = q.shape
-    index = torch.arange(tokens, device=q.device)
+
+def chunks(first_key: Any, heads: int) -> Iterator[tuple[slice, slice, Any]]:
+    """Gives a few queries at a time, with all the keys that they see, and their mask."""
+    index = torch.arange(len(first_key), device=first_key.device)
+    most_keys = int((index - first_key).max()) + 1
+    size = min(max(MOST_SCORES // (heads * most_keys), 32), 256)
+    for begin in range(0, len(index), size):
+        rows, keys = slice(begin, begin + size), slice(int(first_key[begin]), begin + size)
+        yield (
+            rows,
+            keys,
+            (index[keys] >= first_key[rows, None]) & (index[keys] <= index[rows, None]),
+        )
+
+
+class ChunkedAttention(torch.autograd.Function):  # type: ignore[misc]
+    """Autograd runs on one chunk at a time, so any length fits, and nothing has to be merged."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, first_key: Any) -> tuple[Any, Any]:
+        ctx.save_for_backward(q, k, v, first_key)
+        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
+        for rows, keys, is_seen in chunks(first_key, q.shape[1]):
+            scores = scores_of(q[rows], k[keys], is_seen)
+            out[rows] = output_of(scores, v[keys])
+            lse[rows] = scores.logsumexp(-1).flatten(0, 1).T
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, _dlse: Any) -> tuple[Any, Any, Any, None]:
+        q, k, v, first_key = ctx.saved_tensors
+        dq, dk, dv = map(torch.zeros_like, (q, k, v))
+        for rows, keys, is_seen in chunks(first_key, q.shape[1]):
+            its_q, its_k, its_v = (x.detach().requires_grad_() for x in (q[rows], k[keys], v[keys]))
+            with torch.enable_grad():
+                output_of(scores_of(its_q, its_k, is_seen), its_v).backward(dout[rows])
+            dq[rows] = its_q.grad
+            dk[keys] += its_k.grad
+            dv[keys] += its_v.grad
+        return dq, dk, dv, None
+
+
+def attention(q: Any, k: Any, v: Any, positions: Any, window: int) -> Any:
+    """Takes (tokens, heads, head size), and returns the output and the log-sum-exp."""
     reach = positions.clamp(max=window - 1) if window else positions
-    first_key = index - reach
-    stride = min(max(MOST_SCORES // (heads * int(reach.max() + 1)), 64), 512)
-
-    def attend_from(begin: int, queries: Any) -> tuple[Any, Any]:
-        rows = slice(begin, begin + stride)
-        keys = slice(int(first_key[begin]), begin + stride)
-        is_seen = (index[keys] >= first_key[rows, None]) & (index[keys] <= index[rows, None])
-        return attend(queries, k[keys], v[keys], is_seen)
-
-    parts = [
-        checkpoint(attend_from, n * stride, queries, use_reentrant=False)
-        for n, queries in enumerate(q.split(stride))
-    ]
-    return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+    first_key = torch.arange(len(q), device=q.device) - reach
+    return ChunkedAttention.apply(q, k, v, first_key)
 
 
 def reference_results(batch: dict[str, Any], positions: Any, window: int, device: str) -> Any:
@@ -87,7 +112,7 @@ def reference_results(batch: dict[str, Any], positions: Any, window: int, device
     out.backward(batch["dout"].flatten(0, 1).to(out))
     results = {"out": out.unflatten(0, positions.shape), "lse": lse.unflatten(0, positions.shape)}
     results |= {f"d{name}": x.grad for name, x in inputs.items()}
-    return {name: x.detach().float().cpu().contiguous() for name, x in results.items()}
+    return {name: x.detach().float().cpu() for name, x in results.items()}
 
 
 def write(folder: Path, args: argparse.Namespace) -> str:
@@ -110,10 +135,11 @@ def write(folder: Path, args: argparse.Namespace) -> str:
     positions = draw_positions(args.batch, args.seq_len, 4 if args.doc_mask else 1)
     starts = (positions.flatten() == 0).nonzero().flatten().tolist()
     batch["cu_seqlens"] = torch.tensor([*starts, positions.numel()], dtype=torch.int32)
-    save_file(batch, folder / BATCH, {"window": str(args.window)})
+    write_safetensors(folder / BATCH, batch, {"window": str(args.window)})
 
     results = reference_results(batch, positions, args.window, args.device)
-    save_file(results, folder / REFERENCE, {"case": "attention", "tokens": str(positions.numel())})
+    about = {"case": "attention", "tokens": str(positions.numel())}
+    write_safetensors(folder / REFERENCE, results, about)
     window = f", and at most {args.window - 1} tokens before itself" if args.window else ""
     return (
         f"{BATCH} has q and dout as {tuple(batch['q'].shape)}, k and v as "

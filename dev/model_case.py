@@ -17,8 +17,8 @@ from attention_case import attention, count, draw_positions
 from judge import BATCH, REFERENCE
 from notes import Problem
 from reference import NO_TARGET
-from safetensors.torch import save_file
 from shards import NOT_PREDICTED, SHARD_32, STARTS_DOCUMENT, ShardWriter
+from tensors import write_safetensors
 from weights import Settings
 
 Batch = dict[str, Any]  # input_ids, targets and position_ids, each (sequences, length)
@@ -46,8 +46,8 @@ def read_batch(s: Settings, sequences: int, paths: list[Path]) -> Batch:
     tokens = marked % STARTS_DOCUMENT
     starts_document = marked[:, :-1] & STARTS_DOCUMENT > 0
     return {
-        "input_ids": tokens[:, :-1].contiguous(),
-        "targets": tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[:, 1:].contiguous(),
+        "input_ids": tokens[:, :-1],
+        "targets": tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[:, 1:],
         "position_ids": torch.stack([reference.position_ids(row, s) for row in starts_document]),
     }
 
@@ -104,7 +104,7 @@ def reference_results(folder: Path, s: Settings, batch: Batch, args: argparse.Na
     loss.backward()
     results = {name: parameter.grad for name, parameter in model.named_parameters()}
     results["loss"] = loss.detach()
-    return {name: x.float().cpu().contiguous() for name, x in results.items()}
+    return {name: x.float().cpu() for name, x in results.items()}
 
 
 def write(folder: Path, args: argparse.Namespace, flags: list[str]) -> str:
@@ -121,10 +121,10 @@ def write(folder: Path, args: argparse.Namespace, flags: list[str]) -> str:
         with contextlib.redirect_stdout(io.StringIO()):  # these two name the scratch files
             weights.write(scratch / "weights", "weights", s, rounded)
             convert.export_model(scratch / "weights", folder / "model", None, "float32")
-    save_file(batch, folder / BATCH)
+    write_safetensors(folder / BATCH, batch, {})
 
     results = reference_results(folder / "model", s, batch, args)
-    save_file(results, folder / REFERENCE, {"case": "model", "tokens": str(targets)})
+    write_safetensors(folder / REFERENCE, results, {"case": "model", "tokens": str(targets)})
     return (
         f"model/ is a Hugging Face folder, and {BATCH} has input_ids, targets and position_ids as "
         f"{tuple(batch['targets'].shape)}.\n"

@@ -10,6 +10,7 @@ import safetensors
 import torch
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+DTYPE_NAMES |= {torch.int32: "I32", torch.int64: "I64"}
 Tensors = Mapping[str, Any]
 
 
@@ -60,4 +61,4 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in sorted(tensors):
-            file.write(tensors[name].contiguous().view(torch.uint8).numpy())
+            file.write(tensors[name].contiguous().view(-1).view(torch.uint8).numpy())
