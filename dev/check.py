@@ -16,7 +16,8 @@ sys.path.insert(0, str(ROOT / "data"))
 try:
     import attention_case
     import judge
-    from notes import Problem, printable
+    import torch
+    from notes import Problem, one_line, printable
     from staging import locked, staged
 except ImportError as missing:
     sys.exit(f"error: {missing}; {INSTALL}")
@@ -39,6 +40,7 @@ def make_parser(for_attention: bool) -> Parser:
     writing = commands.add_parser(
         "write",
         help="write a case, with the reference's results",
+        usage="%(prog)s DIR [FLAGS...]",
         description=None if for_attention else other_flags,
         allow_abbrev=False,
     )
@@ -59,12 +61,16 @@ def make_parser(for_attention: bool) -> Parser:
     judging.add_argument("--precision", choices=list(judge.TOLERANCES), help=precision)
     tolerance = "for a tensor's relative L2 error [that of the precision]"
     judging.add_argument("--tolerance", type=float, metavar="X", help=tolerance)
-    left_out = "results that you do not have, such as lse"
-    judging.add_argument("--without", nargs="+", default=[], metavar="NAME", help=left_out)
+    left_out = "a result that you do not have, such as lse; repeat the flag for more"
+    judging.add_argument("--without", action="append", default=[], metavar="NAME", help=left_out)
     return parser
 
 
 def write(args: argparse.Namespace, trainer_flags: list[str]) -> None:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=args.device)
+    except Exception as error:
+        raise Problem(f"PyTorch cannot use --device {args.device}: {one_line(error)}") from error
     with locked(args.folder):
         if any(args.folder.iterdir()):
             raise Problem(f"{args.folder} is not empty; name a new folder")
@@ -84,6 +90,8 @@ def main() -> int:
     args, other_flags = parser.parse_known_args()
     if other_flags and (args.command == "judge" or args.attention):
         parser.error(f"unknown flags: {' '.join(other_flags)}")
+    if other_flags and sys.argv[2].startswith("-"):  # a flag's value would be taken for DIR
+        parser.error("give DIR first, and then the flags")
     if args.command == "write":
         write(args, other_flags)
         return 0

@@ -58,27 +58,30 @@ def open_file(path: Path) -> tuple[dict[str, str], Tensors]:
         raise Problem(f"{path} is not a safetensors file: {one_line(error)}") from error
 
 
-def read_results(path: Path, reference: Tensors, names: list[str]) -> dict[str, Any]:
+def arranged(name: str, result: Any, theirs: Any) -> Any:
+    """A loss may be a vector of one. FlashAttention's lse is (batch, heads, tokens), and with as
+    many heads as tokens only the values can show that."""
+    if name == "loss" and result.numel() == 1:
+        return result.reshape(())
+    is_transposed = name == "lse" and result.ndim == 3 and result.mT.shape == theirs.shape
+    if is_transposed and result.shape == theirs.shape:
+        is_transposed = norm(result.mT - theirs) < norm(result - theirs)
+    return result.mT if is_transposed else result
+
+
+def read_results(
+    path: Path, reference: Tensors, names: list[str], optional: set[str]
+) -> dict[str, Any]:
     """One error names every tensor that is missing, or has the wrong shape or dtype."""
     _, stored = open_file(path)
-    results = {
-        name: stored[name] for name in [*names, "loss"] if name in stored and name in reference
-    }
+    present = [name for name in [*names, *optional] if name in stored]
+    results = {name: arranged(name, stored[name], reference[name]) for name in present}
     problems = []
     if missing := set(names) - results.keys():
         problems.append(f"it lacks {listed(missing)}")
     for name, result in results.items():
         shape = reference[name].shape
-        if (
-            name == "lse"
-            and result.shape != shape
-            and result.ndim == 3
-            and result.mT.shape == shape
-        ):
-            results[name] = result.mT  # as FlashAttention has it
-        elif name == "loss" and result.numel() == 1:
-            results[name] = result.reshape(shape)
-        elif result.shape != shape:
+        if result.shape != shape:
             problems.append(f"{name} is {tuple(result.shape)}, but must be {tuple(shape)}")
         if result.dtype not in DTYPES:
             problems.append(f"{name} is {result.dtype}, but must be a float of 16 bits or more")
@@ -244,7 +247,8 @@ def judge(
     names = [name for name in every_name if name not in [*left_out, "loss"]]
     if set(left_out) - reference.keys() or not names:
         raise Problem(f"--without takes some, but not all, of {listed(every_name)}")
-    results = read_results(file, reference, names)
+    optional = set() if is_attention or "loss" in left_out else {"loss"}
+    results = read_results(file, reference, names, optional)
 
     stored_in = max((DTYPES[results[name].dtype] for name in names), key=list(TOLERANCES).index)
     precision = precision or stored_in
@@ -272,7 +276,5 @@ def judge(
 
     passes = report(checks, places, left_out)
     if not passes and precision == "fp32" and all(c.error < TOLERANCES["bf16"][0] for c in checks):
-        print(
-            "If you computed in bf16 and saved in fp32, as under autocast, give --precision bf16."
-        )
+        print("If you computed in bf16, as under autocast, give --precision bf16.")
     return passes

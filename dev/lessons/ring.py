@@ -1,13 +1,13 @@
 """Ring Attention in PyTorch, forward and backward, on a case from `dev/check.py write --attention`.
 
-    torchrun --standalone --nproc-per-node 4 dev/lessons/ring.py CASE RESULTS [bfloat16]
+    torchrun --standalone --nproc-per-node 4 dev/lessons/ring.py CASE RESULTS [--bf16]
 
 A tensor is (tokens, heads, head size), with the sequences one after the other. In an einsum, q is a
 query, k a key, h a KV head, and g one of the query heads that share it.
 """
 
+import argparse
 import math
-import sys
 from typing import Any
 
 import torch
@@ -15,10 +15,16 @@ import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+parser = argparse.ArgumentParser()
+parser.add_argument("case")
+parser.add_argument("results")
+parser.add_argument("--bf16", action="store_true")
+args = parser.parse_args()
+
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
-dtype = getattr(torch, sys.argv[3]) if sys.argv[3:] else torch.float32
-with safe_open(f"{sys.argv[1]}/batch.safetensors", "pt") as file:
+dtype = torch.bfloat16 if args.bf16 else torch.float32
+with safe_open(f"{args.case}/batch.safetensors", "pt") as file:
     case = {name: file.get_tensor(name) for name in ("q", "k", "v", "dout", "cu_seqlens")}
     window = int(file.metadata()["window"]) or math.inf
 sequences, length, kv_heads, head_size = case["k"].shape
@@ -90,5 +96,5 @@ for name, shard in results.items():
     dist.all_reduce(whole)
     results[name] = whole.unflatten(0, (sequences, length))
 if rank == 0:
-    save_file(results, sys.argv[2])
+    save_file(results, args.results)
 dist.destroy_process_group()

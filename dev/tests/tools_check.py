@@ -141,6 +141,7 @@ def test_wrong_models_fail(tmp, call, dtype):
         result = judge({name: right[name] * factor})
         assert failed(result) == {name} and words in verdicts(result)[name][2]
     assert failed(judge({"loss": right["loss"] * 1.01})) == {"loss"}
+    call("judge --without loss", case, file).passes()
 
     run_transformers(case, file, dtype, lambda batch: batch.pop("position_ids"))
     assert name in failed(call("judge", case, file).mismatches())
@@ -207,7 +208,8 @@ def run_lessons(tmp, ranks, case, edits):
     for name, (old, new) in edits.items():
         assert old in LESSON.read_text(), old
         (tmp / f"{name}.py").write_text(LESSON.read_text().replace(old, new, 1))
-        jobs += [[f"{tmp}/{name}.py", str(case), f"{tmp}/{name}.{x}", x] for x in DTYPES]
+        script = f"{tmp}/{name}.py", str(case)
+        jobs += [[*script, f"{tmp}/{name}.float32"], [*script, f"{tmp}/{name}.bfloat16", "--bf16"]]
     torchrun = [sys.executable], "-m torch.distributed.run --standalone --nproc-per-node", ranks
     run(*torchrun, tmp / "driver.py", [json.dumps(jobs)]).succeeds()
     return {name: [tmp / f"{name}.{dtype}" for dtype in DTYPES] for name in edits}
@@ -263,6 +265,14 @@ def test_a_small_place_cannot_hide(tmp, call):
     assert places(result) == {"dq": [("0", "77", "1")], "dk": [("1", "2000-2009", "2")]}
 
 
+def test_lse_in_either_order_with_as_many_heads_as_tokens(tmp, call):
+    call("write", tmp / "case", "--attention -t 8 --heads 8").succeeds()
+    results = load_file(tmp / "case/reference.safetensors")
+    for lse in results["lse"], results["lse"].mT.contiguous():
+        save_file(results | {"lse": lse}, tmp / "results")
+        call("judge", tmp / "case", tmp / "results").passes()
+
+
 def test_bad_input(tmp, call):
     case, file = tmp / "case", tmp / "results"
     call("write", case, "--attention -t 40 --heads 2").succeeds()
@@ -275,11 +285,13 @@ def test_bad_input(tmp, call):
     for words, phrase in [
         (["judge", case, file], "not a safetensors file"),
         (["judge", tmp, file], "is not a case"),
-        (["judge", case, file, "--without out lse dq dk dv"], "some, but not all"),
+        (["judge", case, file, "--without dQ"], "some, but not all"),
         (["judge", case, file, "--tolerance nan"], "--tolerance must be"),
         (["judge", case], "FILE"),
         (["write", case, "--attention"], "is not empty"),
         (["write", tmp / "new", "--attention --kv-heads 3"], "must divide"),
+        (["write -t 512", tmp / "new"], "give DIR first"),
+        (["write", tmp / "new", "--device abacus"], "cannot use --device abacus"),
         (["write", tmp / "new", "--attention -t 0"], "at least 1"),
         (["write", tmp / "new", "--attention --layers 2"], "unknown flags: --layers 2"),
     ]:
