@@ -275,7 +275,7 @@ def test_what_training_did_not_change_comes_back(tmp, capsys):
     model.generation_config.update(do_sample=True, top_p=0.9)
     model.bfloat16().save_pretrained(tmp / "theirs")
     convert.import_model(str(tmp / "theirs"), tmp / "ours", None)
-    assert "do not use remark" in capsys.readouterr().out
+    assert "have no effect: remark" in capsys.readouterr().out
     config = json_in(tmp / "theirs/config.json")
     config |= {"rope_theta": 5e4, "rope_scaling": None, "torch_dtype": "bfloat16"}  # for version 4
     convert.export_model(tmp / "ours", tmp / "same", None)
