@@ -55,3 +55,13 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def staged_new(folder: Path) -> Iterator[Path]:
+    """The same for a folder that must be new or empty, which no other job may use meanwhile."""
+    with locked(folder):
+        if any(folder.iterdir()):
+            raise Problem(f"{folder} is not empty; name a new folder")
+        with staged(folder) as partial:
+            yield partial

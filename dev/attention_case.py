@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,15 @@ from typing import Any
 import torch
 from judge import BATCH, REFERENCE
 from notes import Problem
+from runs import count_or_zero
 from tensors import write_safetensors
 
 MOST_SCORES = 1 << 21  # in a chunk, unless that would be very few queries
 
 
-def count(text: str) -> int:
-    """As the trainer reads a number, such as 128K."""
-    if not (match := re.fullmatch(r"(\d+)([KM]?)", text.upper())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 128K")
-    return int(match[1]) * {"": 1, "K": 1 << 10, "M": 1 << 20}[match[2]]
-
-
 def add_flags(parser: argparse.ArgumentParser) -> None:
     def add(*names: str, default: int | None, text: str) -> None:
-        parser.add_argument(*names, type=count, default=default, metavar="N", help=text)
+        parser.add_argument(*names, type=count_or_zero, default=default, metavar="N", help=text)
 
     add("-b", "--batch", default=1, text="sequences [1]")
     add("-t", "--seq-len", default=1024, text="tokens in each sequence [1024]")
@@ -62,12 +55,10 @@ def chunks(first_key: Any, heads: int) -> Iterator[tuple[slice, slice, Any]]:
     most_keys = int((index - first_key).max()) + 1
     size = min(max(MOST_SCORES // (heads * most_keys), 32), 256)
     for begin in range(0, len(index), size):
-        rows, keys = slice(begin, begin + size), slice(int(first_key[begin]), begin + size)
-        yield (
-            rows,
-            keys,
-            (index[keys] >= first_key[rows, None]) & (index[keys] <= index[rows, None]),
-        )
+        rows = slice(begin, begin + size)
+        keys = slice(int(first_key[begin]), begin + size)
+        is_seen = (index[keys] >= first_key[rows, None]) & (index[keys] <= index[rows, None])
+        yield rows, keys, is_seen
 
 
 class ChunkedAttention(torch.autograd.Function):  # type: ignore[misc]

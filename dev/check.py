@@ -18,7 +18,7 @@ try:
     import judge
     import torch
     from notes import Problem, one_line, printable
-    from staging import locked, staged
+    from staging import staged_new
 except ImportError as missing:
     sys.exit(f"error: {missing}; {INSTALL}")
 
@@ -71,16 +71,13 @@ def write(args: argparse.Namespace, trainer_flags: list[str]) -> None:
         torch.zeros(1, dtype=torch.float64, device=args.device)
     except Exception as error:
         raise Problem(f"PyTorch cannot use --device {args.device}: {one_line(error)}") from error
-    with locked(args.folder):
-        if any(args.folder.iterdir()):
-            raise Problem(f"{args.folder} is not empty; name a new folder")
-        with staged(args.folder) as partial:
-            if args.attention:
-                task = attention_case.write(partial, args)
-            else:
-                import model_case  # only this needs transformers, which is slow to import
+    with staged_new(args.folder) as partial:
+        if args.attention:
+            task = attention_case.write(partial, args)
+        else:
+            import model_case  # only this needs transformers, which is slow to import
 
-                task = model_case.write(partial, args, trainer_flags)
+            task = model_case.write(partial, args, trainer_flags)
     print(printable(f"wrote {args.folder}\n{task}"))
     print(printable(f"Then run: python {sys.argv[0]} judge {args.folder} FILE"))
 

@@ -14,7 +14,7 @@ import transformers
 from model_tokenizer import export_tokenizer, find_tokenizer, imported_record, stop_token
 from notes import Problem, print_notes, printable
 from pretrained import read_llmc, read_transformers
-from staging import locked, staged
+from staging import staged_new
 from tensors import LazyTensors, Tensors, write_safetensors
 from vocabulary import Vocabulary
 from weights import Settings
@@ -125,16 +125,13 @@ def export_model(file: Path, folder: Path, tokenizer: str | None, dtype: str | N
     state = export_state(settings, tensors, dtype)
     length_key = "n_positions" if "n_positions" in config else "max_position_embeddings"
     length, imported = config[length_key], json.loads(settings.get("hf_config", "{}"))
-    with locked(folder):
-        if any(folder.iterdir()):
-            raise Problem(f"{folder} is not empty; name a new folder")
-        with staged(folder) as partial:
-            for name, values in configs.items():
-                (partial / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
-            if vocabulary:
-                new_length = 0 if length == imported.get(length_key) else length
-                export_tokenizer(vocabulary, partial, new_length)
-            write_safetensors(partial / "model.safetensors", state, {"format": "pt"})
+    with staged_new(folder) as partial:
+        for name, values in configs.items():
+            (partial / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
+        if vocabulary:
+            new_length = 0 if length == imported.get(length_key) else length
+            export_tokenizer(vocabulary, partial, new_length)
+        write_safetensors(partial / "model.safetensors", state, {"format": "pt"})
     model_class = config["architectures"][0]
     print(printable(f"wrote {folder} from {file}: {model_class} in {dtype}, for {length} tokens"))
 

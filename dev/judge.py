@@ -59,8 +59,8 @@ def open_file(path: Path) -> tuple[dict[str, str], Tensors]:
 
 
 def arranged(name: str, result: Any, theirs: Any) -> Any:
-    """A loss may be a vector of one. FlashAttention's lse is (batch, heads, tokens), and with as
-    many heads as tokens only the values can show that."""
+    """Accepts a loss of shape (1,), and an lse of shape (batch, heads, tokens), as FlashAttention
+    has it. With as many heads as tokens both orders of lse fit, so the closer one is taken."""
     if name == "loss" and result.numel() == 1:
         return result.reshape(())
     is_transposed = name == "lse" and result.ndim == 3 and result.mT.shape == theirs.shape
@@ -105,10 +105,11 @@ def in_natural_order(name: str) -> list[Any]:
 
 def judged_parts(tensors: Tensors, names: list[str]) -> Iterator[tuple[str, Any]]:
     """The weights of Q, K and V are judged apart, and their biases together."""
-    biases: dict[str, list[str]] = {}
+    groups: dict[str, list[str]] = {}
     for name in names:
-        biases.setdefault(re.sub(r"[qkv]_proj\.bias$", "qkv_proj.bias", name), []).append(name)
-    for name, members in biases.items():
+        group = re.sub(r"[qkv]_proj\.bias$", "qkv_proj.bias", name)
+        groups.setdefault(group, []).append(name)
+    for name, members in groups.items():
         if name.endswith("c_attn.weight"):  # GPT-2 has all three in one matrix
             for letter, part in zip("qkv", tensors[name].chunk(3, -1)):
                 yield f"{name} ({letter})", part
@@ -137,7 +138,7 @@ def floor_of(theirs: Any, rms: float) -> float:
 
 
 def compare(name: str, ours: Any, theirs: Any, floor: float, tolerance: float) -> Check:
-    size = floor * math.sqrt(theirs.numel()) or norm(theirs)
+    size = floor * math.sqrt(theirs.numel()) if floor else norm(theirs)
     check = Check(name, norm(ours - theirs) / size, tolerance)
     if floor:
         check.note = "zero, so against the floor"
@@ -156,7 +157,8 @@ def compare_numbers(name: str, ours: float, theirs: float, tolerance: float) -> 
 
 def runs_of(is_set: Any) -> list[tuple[int, int]]:
     """The first and the last index of each run of true values."""
-    edges = torch.nn.functional.pad(is_set.int(), (1, 1)).diff().nonzero().flatten().tolist()
+    padded = torch.nn.functional.pad(is_set.int(), (1, 1))
+    edges = padded.diff().nonzero().flatten().tolist()  # where runs start and end, in turn
     return [(first, end - 1) for first, end in zip(edges[::2], edges[1::2])]
 
 
@@ -210,7 +212,9 @@ def locate(
 def tolerances_of(precision: str, tokens: int) -> tuple[float, float]:
     """A small batch averages less of the rounding."""
     gradient, loss = TOLERANCES[precision]
-    return 2 * gradient if precision != "fp32" and tokens < 512 else gradient, loss
+    if precision != "fp32" and tokens < 512:
+        gradient *= 2
+    return gradient, loss
 
 
 def report(checks: list[Check], places: list[str], left_out: list[str]) -> bool:
@@ -239,9 +243,10 @@ def judge(
         raise Problem(f"{folder} is not a case, as it has no {REFERENCE}; `write` makes one")
     if tolerance is not None and not 0 < tolerance < 1:
         raise Problem(f"--tolerance must be above 0 and below 1, not {tolerance}")
-    case, reference = open_file(folder / REFERENCE)
+    case, stored = open_file(folder / REFERENCE)
     if case.keys() != {"case", "tokens"}:
         raise Problem(f"{folder / REFERENCE} was not made by `write`")
+    reference = dict(stored)  # each tensor is used several times, so it is read once
     is_attention = case["case"] == "attention"
     every_name = ATTENTION_RESULTS if is_attention else sorted(reference, key=in_natural_order)
     names = [name for name in every_name if name not in [*left_out, "loss"]]

@@ -13,21 +13,23 @@ import reference
 import torch
 import transformers
 import weights
-from attention_case import attention, count, draw_positions
+from attention_case import attention, draw_positions
 from judge import BATCH, REFERENCE
 from notes import Problem
 from reference import NO_TARGET
-from shards import NOT_PREDICTED, SHARD_32, STARTS_DOCUMENT, ShardWriter
+from runs import count_or_zero
+from shards import SHARD_32, ShardWriter
 from tensors import write_safetensors
 from weights import Settings
 
 Batch = dict[str, Any]  # input_ids, targets and position_ids, each (sequences, length)
 
 
-def draw_batch(s: Settings, sequences: int) -> Batch:
+def draw_batch(s: Settings) -> Batch:
     """The first quarter of each document has no targets, as a prompt has none. The ranks then have
-    different numbers of targets, which shows a loss that is the mean of their means."""
+    different numbers of targets, so a loss that averages each rank's own mean comes out wrong."""
     length = int(s["seq-len"])
+    sequences = int(s["tokens-per-step"]) // length
     torch.manual_seed(int(s["seed"]))
     input_ids = torch.randint(int(s["vocab"]), (sequences, length))
     positions = draw_positions(sequences, length, 4 if s["doc-mask"] == "1" else 1)
@@ -38,18 +40,12 @@ def draw_batch(s: Settings, sequences: int) -> Batch:
     return {"input_ids": input_ids, "targets": targets, "position_ids": positions}
 
 
-def read_batch(s: Settings, sequences: int, paths: list[Path]) -> Batch:
+def read_batch(s: Settings, paths: list[Path]) -> Batch:
     """The batch of the trainer's first step."""
-    data = reference.read_sequences(paths, s)
-    order = [reference.sequence_of(n, len(data), s) for n in range(sequences)]
-    marked = torch.tensor(data[order].astype(np.int64))
-    tokens = marked % STARTS_DOCUMENT
-    starts_document = marked[:, :-1] & STARTS_DOCUMENT > 0
-    return {
-        "input_ids": tokens[:, :-1],
-        "targets": tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[:, 1:],
-        "position_ids": torch.stack([reference.position_ids(row, s) for row in starts_document]),
-    }
+    marked = reference.batch_of(0, reference.read_sequences(paths, s), s)
+    input_ids, targets, starts_document = reference.split_marks(marked)
+    positions = torch.stack([reference.position_ids(row, s) for row in starts_document])
+    return {"input_ids": input_ids, "targets": targets, "position_ids": positions}
 
 
 def settle(trainer: str, flags: list[str], scratch: Path) -> tuple[Settings, Any, Batch]:
@@ -57,7 +53,7 @@ def settle(trainer: str, flags: list[str], scratch: Path) -> tuple[Settings, Any
     peek = argparse.ArgumentParser(allow_abbrev=False, add_help=False, exit_on_error=False)
     peek.add_argument("-i", "--train", nargs="+")
     peek.add_argument("-e", "--model")
-    peek.add_argument("-t", "--seq-len", type=count, default=1024)
+    peek.add_argument("-t", "--seq-len", type=count_or_zero, default=1024)
     try:
         given = peek.parse_known_args(flags)[0]
     except argparse.ArgumentError as error:
@@ -73,12 +69,12 @@ def settle(trainer: str, flags: list[str], scratch: Path) -> tuple[Settings, Any
     s, tensors, paths = reference.starting_point(trainer, flags)
     if s["doc-mask"] == "1" and s["doc-positions"] == "0":
         raise Problem("a case marks its documents by position_ids, so leave out --doc-positions 0")
-    sequences = int(s["tokens-per-step"]) // int(s["seq-len"])
-    return s, tensors, read_batch(s, sequences, paths) if given.train else draw_batch(s, sequences)
+    batch = read_batch(s, paths) if given.train else draw_batch(s)
+    return s, tensors, batch
 
 
 def use_reference_attention(model: Any, s: Settings, positions: Any) -> None:
-    """The masks of transformers take T x T memory."""
+    """Replaces the attention of transformers, whose masks would take T x T memory."""
     letters = weights.layer_letters(s)
 
     def forward(module: Any, *inputs: Any, **_: Any) -> tuple[Any, None]:

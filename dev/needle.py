@@ -24,7 +24,7 @@ import numpy as np
 from convert import open_model
 from figures import figure, short
 from notes import Problem, printable
-from runs import ROOT, add_trainer_flag, launcher, log_path, read_log
+from runs import ROOT, add_trainer_flag, count, launcher, log_path, read_log
 from shards import FIRST, MASKED, NOT_PREDICTED, ShardWriter
 from staging import staged
 from vocabulary import BYTES, Vocabulary
@@ -138,12 +138,6 @@ def check_replaceable(folder: Path) -> None:
             raise Problem(
                 f"{path} is there already, and is not from this tool; choose another --out"
             )
-
-
-def count(text: str) -> int:
-    if not (match := re.fullmatch(r"([1-9][0-9]*)([KM]?)", text.strip().upper())):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 20, 4K or 1M")
-    return int(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[match[2]]
 
 
 def counts(text: str) -> list[int]:

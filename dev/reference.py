@@ -172,12 +172,24 @@ def build_model(s: Settings, tensors: Tensors) -> Any:
     return model.eval()  # without dropout
 
 
-def summed_loss(model: Any, marked: Any, s: Settings) -> Any:
+def batch_of(step: int, sequences: Any, s: Settings) -> Any:
+    """That step's sequences, with their marks."""
+    batch = int(s["tokens-per-step"]) // int(s["seq-len"])
+    order = [sequence_of(step * batch + i, len(sequences), s) for i in range(batch)]
+    return torch.tensor(sequences[order].astype(np.int64))
+
+
+def split_marks(marked: Any) -> tuple[Any, Any, Any]:
+    """Returns the inputs, their targets, and which of the inputs start a document."""
     tokens = marked % STARTS_DOCUMENT
-    targets = tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)[1:]
-    starts_document = marked[:-1] & STARTS_DOCUMENT > 0
+    targets = tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)
+    return tokens[..., :-1], targets[..., 1:], marked[..., :-1] & STARTS_DOCUMENT > 0
+
+
+def summed_loss(model: Any, marked: Any, s: Settings) -> Any:
+    inputs, targets, starts_document = split_marks(marked)
     logits = model(
-        tokens[None, :-1],
+        inputs[None],
         attention_mask=attention_mask(starts_document, s),
         position_ids=position_ids(starts_document, s)[None],
         use_cache=False,
@@ -196,15 +208,13 @@ def run(
     optimizer = torch.optim.AdamW(
         groups, betas=(float(s["beta1"]), float(s["beta2"])), weight_decay=0
     )
-    batch = int(s["tokens-per-step"]) // int(s["seq-len"])
     found, weights_hash = {"precision": "fp32", "steps": str(steps)}, 0
     for tensor in start.values():
         weights_hash = weights.crc(tensor, weights_hash)
 
     for step in range(steps):
         optimizer.zero_grad()
-        order = [sequence_of(step * batch + i, len(sequences), s) for i in range(batch)]
-        marked = torch.tensor(sequences[order].astype(np.int64))
+        marked = batch_of(step, sequences, s)
         targets, total = int((marked[:, 1:] < NOT_PREDICTED).sum()), 0.0
         if targets == 0:
             raise Problem(f"step {step + 1} has no targets, and so no gradients; use a larger -d")

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 import subprocess
@@ -46,6 +47,16 @@ def add_trainer_flag(parser: argparse.ArgumentParser) -> None:
         return os.path.abspath(path)
 
     parser.add_argument("--trainer", type=find, default="train_gpt_cp", help="[train_gpt_cp]")
+
+
+def count(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9][0-9]*)([KM]?)", text.strip().upper())):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 20, 4K or 1M")
+    return int(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[match[2]]
+
+
+def count_or_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
 
 
 def launcher(ranks: int) -> list[str]:

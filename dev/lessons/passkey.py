@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import needle
-from runs import ROOT, launcher, log_path, read_log
+from runs import ROOT, count, launcher, log_path, read_log
 from vocabulary import BYTES, Vocabulary
 
 # The first layer sees four tokens and has RoPE, so it can tell each digit what came before it. The
@@ -102,7 +102,7 @@ def ask(model: str, flags: list[str], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer")
-    parser.add_argument("--ranks", type=needle.count, default=2, help="[2]")
+    parser.add_argument("--ranks", type=count, default=2, help="[2]")
     parser.add_argument("--out", type=Path, help="[a new folder in runs/]")
     parser.add_argument(
         "--seed", type=int, default=0, help="of the weights and the training data [0]"
