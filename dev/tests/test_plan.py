@@ -85,6 +85,13 @@ def test_the_best_ten_are_readable():
     assert out.endswith(f'-x 1000 -i "$DATA" -d 131072 {rows[0]}\n'), out
 
 
+def test_the_command_has_each_flag_of_the_layout_once():
+    layout = "--cp 2 --tp 2 --sp -z 1 -r 2 --offload activations --loss-chunk 512"
+    command = train("-t 4K --plan 4", layout).succeeds().out.splitlines()[-1].split()
+    for flag in re.findall(r"-[-a-z]+", layout):
+        assert command.count(flag) == 1, command
+
+
 def test_the_estimate_follows_the_kernels():
     def seconds(*flags):
         return plans("-e d12 -t 128K --plan 1 --gpu h100", *flags)["--cp 1 -z 0 -r 0"].seconds

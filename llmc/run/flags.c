@@ -142,7 +142,7 @@ const Flag FLAGS[] = {
         "1 recomputes norms and activations; 2 all but attention"},
     {"offload", 0, CHOICE, AT(parallel.offload), PLANNED, "none|activations|all", 0, 0, "none",
         "keep on the host what -r 2 saves; all adds what -z 3 shards"},
-    {"loss-chunk", 0, TOKENS, AT(parallel.loss_chunk), UNSAVED, "N", 1, MAX_TOKENS,
+    {"loss-chunk", 0, TOKENS, AT(parallel.loss_chunk), PLANNED, "N", 1, MAX_TOKENS,
         "(GPU 8K, CPU 4K; fewer for a large vocabulary)",
         "compute logits for this many tokens at a time"},
     {"gpu-memory", 0, REAL, AT(plan.gpu_memory), PLANNED, "GIB", 0, 1e6,
