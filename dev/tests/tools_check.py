@@ -282,6 +282,7 @@ def test_bad_input(tmp, call):
     shape = "out is (1, 2, 40, 64), but must be (1, 40, 2, 64)"
     tool("dev/check.py", "judge", case, file).rejects("lacks dq", shape, "dk is torch.int32", "dQ")
     torch.save(right, file)
+    trainer = "--trainer", build("fp32") / "train_gpt_cp"
     for words, phrase in [
         (["judge", case, file], "not a safetensors file"),
         (["judge", tmp, file], "is not a case"),
@@ -290,8 +291,8 @@ def test_bad_input(tmp, call):
         (["judge", case], "FILE"),
         (["write", case, "--attention"], "is not empty"),
         (["write", tmp / "new", "--attention --kv-heads 3"], "must divide"),
-        (["write -t 512", tmp / "new"], "give DIR first"),
-        (["write", tmp / "new", "--device abacus"], "cannot use --device abacus"),
+        (["write -t 512", tmp / "new", *trainer], "give DIR first"),
+        (["write", tmp / "new", "--device abacus", *trainer], "cannot use --device abacus"),
         (["write", tmp / "new", "--attention -t 0"], "at least 1"),
         (["write", tmp / "new", "--attention --layers 2"], "unknown flags: --layers 2"),
     ]:
