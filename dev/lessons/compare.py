@@ -1,6 +1,7 @@
 """Runs a step in every scheme and layout, and shows what differs: bytes, memory and balance."""
 
 import argparse
+import statistics
 
 from runs import EOT, LAYOUTS, Run, random_text, train
 
@@ -8,16 +9,18 @@ MODEL = "--layers 1 --channels 128 --heads 8"
 TILE = 128 * 128
 
 
-def work(run: Run, in_step: bool) -> tuple[float, list[float]]:
-    """The tiles that a step must wait for, and those of each rank, over a rank's ideal share.
-
-    A ring moves on when its slowest rank does. In the other schemes each has its own pace.
-    """
+def work(run: Run) -> tuple[float, list[float]]:
+    """The tiles that a step must wait for, and those of each rank, over a rank's ideal share."""
     blocks = [[span["args"] for span in spans] for spans in run.named("attention forward")]
     ideal = sum(block["pairs"] for mine in blocks for block in mine) / TILE / len(blocks)
-    shares = [[block["tiles"] / ideal for block in mine] for mine in blocks]
-    totals = [sum(mine) for mine in shares]
-    return sum(map(max, zip(*shares))) if in_step else max(totals), totals
+    shares = [sum(block["tiles"] for block in mine) / ideal for mine in blocks]
+    return run.log[0]["cp_imbalance"] * statistics.mean(shares), shares
+
+
+def mebibytes(runs: list[Run], key: str) -> str:
+    """The different values of that key in the log, in the order of the runs."""
+    values = [f"{run.log[0][key] / 2**20:.1f}" for run in runs]
+    return ", ".join(dict.fromkeys(values))
 
 
 def main() -> None:
@@ -41,17 +44,16 @@ def main() -> None:
     print(f"| Scheme | MiB sent | MiB allocated | {' | '.join(masks)} |\n" + "|---" * 7 + "|")
     losses: dict[str, list[float]] = {name: [] for name in masks}
     for name, layout in layouts.items():
-        cells = []
-        sent: dict[str, None] = {}  # the different values, in the order of the masks
+        cells, runs = [], []
         for mask, (flags, document) in masks.items():
             flags += f" {MODEL} -t {args.tokens} -x 1 --cp {args.ranks} {layout}"
             run = train(args.trainer, flags, random_text(args.tokens, document), args.ranks)
-            waited, each = work(run, "all-gather" not in name and name != "balanced")
+            waited, each = work(run)
             cells.append(f"**{waited:.2f}** ({' '.join(f'{share:.1f}' for share in each)})")
             losses[mask].append(run.log[0]["loss"])
-            sent[f"{run.log[0]['cp_bytes'] / 2**20:.1f}"] = None
-        allocated = run.log[0]["peak_bytes"] / 2**20
-        print(f"| {name} | {', '.join(sent)} | {allocated:.1f} | {' | '.join(cells)} |", flush=True)
+            runs.append(run)
+        sent, allocated = mebibytes(runs, "cp_bytes"), mebibytes(runs, "peak_bytes")
+        print(f"| {name} | {sent} | {allocated} | {' | '.join(cells)} |", flush=True)
     spread = max(max(values) / min(values) - 1 for values in losses.values())
     print(f"\nUnder each mask, the losses differ by at most {spread:.0e} of their value.")
 
