@@ -83,6 +83,7 @@ static void join(void) {
     sim.seed = number("GPUSIM_SEED");
     sim.dry = number("GPUSIM_DRY");
     sim.allow_races = number("GPUSIM_ALLOW_RACES");
+    sim.elect_lowest = number("GPUSIM_ELECT_LOWEST");
     sim.counters = number("GPUSIM_COUNTERS");
     sim.edges = number("GPUSIM_EDGES");
     sim.queue = number("GPUSIM_QUEUE");

@@ -65,7 +65,7 @@ typedef struct {
     const Gpu* gpu;
     int gpus;
     uint64_t seed;
-    bool dry, counters, allow_races;
+    bool dry, counters, allow_races, elect_lowest;
     int64_t edges, queue, stall;
     double timeout;
     const char *refuse, *hang, *log, *folder;

@@ -146,6 +146,8 @@ def test_seed_changes_the_order_of_bulk_reductions():
 
 def test_seed_chooses_the_elected_lane():
     check_with_and_without_fault("hopper_faults", "elected-lane", WRONG, "--gpu h100")
+    assumes_lane_0 = program("hopper_faults"), "elected-lane", "bad"
+    simulate("--gpu h100 --seed 1 --elect-lowest", *assumes_lane_0).succeeds()
 
 
 def test_a_slow_reduction_is_passed_by_one_that_does_not_wait_its_turn():

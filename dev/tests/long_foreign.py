@@ -68,6 +68,8 @@ def check_results(path, kernel, options=""):
 @pytest.mark.parametrize("kernel", PROGRAMS)
 def test_gives_right_results(note, kernel):
     options = "--allow-races" if kernel == "backward-64" else ""
+    if PROGRAMS[kernel] == "hopper_gemm":  # it needs thread 0 to be the one that is elected
+        options = "--elect-lowest"
     note(check_results(program(PROGRAMS[kernel]), kernel, options))
 
 

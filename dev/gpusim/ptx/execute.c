@@ -80,7 +80,9 @@ static void call_outside(Warp* w, Instruction* in, uint32_t mask) {
 static void elect(Warp* w, Instruction* in, uint32_t mask) {
     FOR_LANES(lane, mask) {
         uint32_t members = lane_value(w, in, 1, lane) & mask;
-        for (uint64_t skip = in_seeded_order(0, __builtin_popcount(members)); skip > 0; skip--) {
+        const uint64_t skipped =
+            sim.elect_lowest ? 0 : in_seeded_order(0, __builtin_popcount(members));
+        for (uint64_t i = 0; i < skipped; i++) {
             members &= members - 1;
         }
         const uint32_t leader = __builtin_ctz(members);
