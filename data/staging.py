@@ -59,7 +59,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_new(folder: Path) -> Iterator[Path]:
-    """The same for a folder that must be new or empty, which no other job may use meanwhile."""
+    """Locks a folder, rejects it unless it is new or empty, and stages its files with `staged`."""
     with locked(folder):
         if any(folder.iterdir()):
             raise Problem(f"{folder} is not empty; name a new folder")

@@ -183,7 +183,8 @@ def split_marks(marked: Any) -> tuple[Any, Any, Any]:
     """Returns the inputs, their targets, and which of the inputs start a document."""
     tokens = marked % STARTS_DOCUMENT
     targets = tokens.masked_fill(marked >= NOT_PREDICTED, NO_TARGET)
-    return tokens[..., :-1], targets[..., 1:], marked[..., :-1] & STARTS_DOCUMENT > 0
+    starts_document = (marked & STARTS_DOCUMENT) > 0
+    return tokens[..., :-1], targets[..., 1:], starts_document[..., :-1]
 
 
 def summed_loss(model: Any, marked: Any, s: Settings) -> Any:

@@ -10,7 +10,10 @@ TILE = 128 * 128
 
 
 def work(run: Run) -> tuple[float, list[float]]:
-    """The tiles that a step must wait for, and those of each rank, over a rank's ideal share."""
+    """The tiles that a step must wait for, and those of each rank, over a rank's ideal share.
+
+    The log's cp_imbalance is the work that the step waits for, over the mean rank's work.
+    """
     blocks = [[span["args"] for span in spans] for spans in run.named("attention forward")]
     ideal = sum(block["pairs"] for mine in blocks for block in mine) / TILE / len(blocks)
     shares = [sum(block["tiles"] for block in mine) / ideal for mine in blocks]

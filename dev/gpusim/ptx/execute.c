@@ -76,7 +76,8 @@ static void call_outside(Warp* w, Instruction* in, uint32_t mask) {
                  is_assert ? "an assert failed" : "this function is not simulated");
 }
 
-// The seed chooses the lane. The ISA promises only the same lane for the same member mask.
+// The ISA promises only the same lane for the same member mask. So the seed chooses the lane,
+// unless --elect-lowest is given.
 static void elect(Warp* w, Instruction* in, uint32_t mask) {
     FOR_LANES(lane, mask) {
         uint32_t members = lane_value(w, in, 1, lane) & mask;
